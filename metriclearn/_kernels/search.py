@@ -1,0 +1,138 @@
+"""Exact neighbour search: a BLAS tile rules references out, and the rest are measured."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from metriclearn._kernels._compile import inlined, kernel
+from metriclearn._typing import Array
+
+LANES = 64
+
+
+@intrinsic
+def _lanes_above(_: Any, scores: Any, row: Any, start: Any, bar: Any) -> Any:
+    """Bit b says whether ``scores[row, start + b] > bar``. LLVM finds no such loop by itself."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(scores)(context, builder, arguments[0])
+        first = cgutils.get_item_pointer(context, builder, scores, array, arguments[1:3])
+        vector = ir.VectorType(context.get_value_type(scores.dtype), LANES)
+        values = builder.load(builder.bitcast(first, vector.as_pointer()), align=4)
+        one_bar = builder.insert_element(vector(None), arguments[3], ir.IntType(32)(0))
+        bars = builder.shuffle_vector(one_bar, one_bar, ir.VectorType(ir.IntType(32), LANES)(None))
+        return builder.bitcast(builder.fcmp_ordered(">", values, bars), ir.IntType(LANES))
+
+    return types.int64(scores, types.intp, types.intp, scores.dtype), emit
+
+
+@intrinsic
+def _lowest_lane(_: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), emit
+
+
+@inlined
+def _squared_distance(A: Array, a: int, B: Array, b: int) -> float:
+    total = 0.0
+    for column in range(A.shape[1]):
+        difference = np.float64(A[a, column]) - np.float64(B[b, column])
+        total += difference * difference
+    return total
+
+
+@inlined
+def _push(found: Array, distances: Array, row: int, slot: int, index: int, value: float) -> None:
+    """Add to a max-heap. Indices arrive in rising order, so the newcomer wins a tie."""
+    while slot > 0:
+        parent = (slot - 1) >> 1
+        if distances[row, parent] > value:
+            break
+        found[row, slot] = found[row, parent]
+        distances[row, slot] = distances[row, parent]
+        slot = parent
+    found[row, slot] = index
+    distances[row, slot] = value
+
+
+@inlined
+def _replace_top(found: Array, distances: Array, row: int, index: int, value: float) -> None:
+    """Drop the farthest entry of a full max-heap, the highest index among equals."""
+    size = found.shape[1]
+    slot = 0
+    while 2 * slot + 1 < size:
+        child = 2 * slot + 1
+        if child + 1 < size:
+            left, right = distances[row, child], distances[row, child + 1]
+            child += (right > left) | ((right == left) & (found[row, child + 1] > found[row, child]))
+        if distances[row, child] <= value:
+            break
+        found[row, slot] = found[row, child]
+        distances[row, slot] = distances[row, child]
+        slot = child
+    found[row, slot] = index
+    distances[row, slot] = value
+
+
+@kernel
+def nearest_within(
+    queries: Array,
+    references: Array,
+    probes: Array,
+    tiles: Array,
+    half_norms: Array,
+    half_scale: float,
+    skipped: Array,
+    scores: Array,
+    radii: Array,
+    found: Array,
+    distances: Array,
+    counts: Array,
+) -> None:
+    """Fill each query's heap with its nearest references at a squared distance below its radius.
+
+    ``half_norms[q] - (probes @ tiles[t])[q, c]`` must not exceed ``half_scale`` times the squared
+    distance to reference c of tile t. References in ``range(*skipped[q])`` are left out.
+    A full heap's radius shrinks, in place, to its farthest entry.
+    """
+    width = tiles.shape[2]
+    capacity = found.shape[1]
+    all_skip_from, all_skip_to = 0, len(references)
+    for query in range(len(queries)):
+        all_skip_from = max(all_skip_from, skipped[query, 0])
+        all_skip_to = min(all_skip_to, skipped[query, 1])
+
+    for tile in range(len(tiles)):
+        first = tile * width
+        if all_skip_from <= first and first + width <= all_skip_to:
+            continue
+        np.dot(probes, tiles[tile], scores)
+        for query in range(len(queries)):
+            bar = half_norms[query] - half_scale * radii[query]
+            for start in range(0, width, LANES):
+                lanes = _lanes_above(scores, query, start, bar)
+                while lanes != 0:
+                    column = start + _lowest_lane(lanes)
+                    lanes &= lanes - 1
+                    index = first + column
+                    if index >= len(references) or scores[query, column] < bar:
+                        continue
+                    if skipped[query, 0] <= index < skipped[query, 1]:
+                        continue
+                    distance = _squared_distance(queries, query, references, index)
+                    if distance >= radii[query]:
+                        continue
+                    if counts[query] < capacity:
+                        _push(found, distances, query, counts[query], index, distance)
+                        counts[query] += 1
+                    else:
+                        _replace_top(found, distances, query, index, distance)
+                    if counts[query] == capacity:
+                        radii[query] = distances[query, 0]
+                        bar = half_norms[query] - half_scale * radii[query]

@@ -1,0 +1,61 @@
+"""Small dense factorisations, and row operations that suit both dense and sparse samples."""
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from metriclearn._typing import Array, Samples
+
+# Temporary blocks hold about this many numbers.
+BLOCK_ENTRIES = 2**20
+
+
+def dense(rows: Samples) -> Array:
+    return rows.toarray() if sparse.issparse(rows) else rows
+
+
+def take_rows(rows: Samples, indices: Array) -> Samples:
+    """``rows[indices]``, which NumPy's ``take`` does in half the time."""
+    return rows[indices] if sparse.issparse(rows) else rows.take(indices, axis=0)
+
+
+def squared_norms(rows: Array) -> Array:
+    return np.einsum("...j,...j->...", rows, rows)
+
+
+def content_keys(rows: Samples) -> Array:
+    """One number per row, equal for equal rows. Scaling or shifting all rows keeps its order."""
+    direction = np.random.default_rng(0).uniform(1, 2, rows.shape[1])
+    if sparse.issparse(rows):
+        return rows @ direction
+    # BLAS would round a row's sum differently in different positions.
+    return np.einsum("ij,j->i", rows, direction)
+
+
+def principal_axes(symmetric: Array) -> tuple[Array, Array]:
+    """Eigenvalues in falling order, and the eigenvectors as columns."""
+    values, vectors = np.linalg.eigh(symmetric)
+    return values[::-1], np.ascontiguousarray(vectors[:, ::-1])
+
+
+def cholesky(symmetric: Array) -> Array | None:
+    """The upper factor, or None if the matrix is not positive definite."""
+    factor, failure = lapack.dpotrf(symmetric.T)
+    return None if failure else factor
+
+
+def cholesky_inverse(upper: Array) -> Array:
+    inverse_factor, _ = lapack.dtrtri(upper)
+    return inverse_factor @ inverse_factor.T
+
+
+def psd_factor(matrix: Array) -> Array:
+    """A square L for which LᵀL is the nearest positive semidefinite matrix."""
+    values, vectors = principal_axes(matrix)
+    return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
+
+
+def fix_signs(rows: Array) -> Array:
+    """Make each row's largest entry positive."""
+    largest = rows[np.arange(len(rows)), np.abs(rows).argmax(axis=1)]
+    return np.where(largest < 0, -1.0, 1.0)[:, None] * rows

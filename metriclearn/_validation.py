@@ -1,0 +1,153 @@
+"""Checks of parameters, labels and constraints, with errors that name the cause."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_random_state, column_or_1d
+
+from metriclearn._typing import Array
+
+
+def check_number(
+    name: str, value: Any, *, low: float = 0, high: float = math.inf, allow_low: bool = False
+) -> None:
+    """Require ``low < value < high``, which also refuses NaN."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and (low < value < high or (allow_low and value == low))):
+        lower = f"of at least {low}" if allow_low else f"above {low}"
+        upper = f" and below {high}" if high < math.inf else ""
+        raise ValueError(f"{name} must be a finite number {lower}{upper}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, *, allow_none: bool = False) -> None:
+    if value is None and allow_none:
+        return
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        either = "None or " if allow_none else ""
+        raise ValueError(f"{name} must be {either}a positive integer, not {value!r}.")
+
+
+def check_option(name: str, value: Any, options: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, Integral | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+
+
+def make_generator(random_state: Any) -> np.random.Generator:
+    """Accept what scikit-learn does, but never draw from NumPy's global state."""
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return np.random.default_rng(random_state)
+    return np.random.default_rng(check_random_state(random_state).randint(2**31, size=4))
+
+
+@contextmanager
+def unchanged_on_error(estimator: object) -> Iterator[None]:
+    """Put an estimator's attributes back if a fit fails or is interrupted."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        vars(estimator).clear()
+        vars(estimator).update(before)
+        raise
+
+
+def _is_missing(label: Any) -> bool:
+    try:
+        return label is None or bool(label != label)
+    except TypeError:  # pandas.NA refuses to be a truth value
+        return True
+
+
+def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Array, Array]:
+    """Return the sorted classes, and each row's position among them."""
+    if y is None:
+        raise ValueError("Fitting requires y to be passed, but the target y is None.")
+    labels = np.asarray(y)
+    if labels.dtype.kind in "US" and isinstance(y, list | tuple):
+        # NumPy turns a NaN among strings into the string "nan".
+        labels = np.asarray(y, dtype=object) if any(map(_is_missing, y)) else labels
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise ValueError(
+            f"y should be a 1d array with one class label per row, but its shape is "
+            f"{labels.shape}. Multi-label targets are not supported."
+        )
+    labels = column_or_1d(labels, warn=True)
+    if n_samples is not None and len(labels) != n_samples:
+        raise ValueError(
+            f"X and y have inconsistent numbers of samples: {n_samples} and {len(labels)}."
+        )
+    if labels.dtype == object:
+        has_missing = any(map(_is_missing, labels))
+    else:
+        has_missing = labels.dtype.kind in "fmM" and not np.isfinite(labels).all()
+    if has_missing:
+        raise ValueError("y contains missing labels (NaN, inf or None). Drop or label those rows.")
+    try:
+        classes, codes = np.unique(labels, return_inverse=True)
+    except TypeError as error:
+        raise ValueError("y mixes kinds of label. Use only strings or only numbers.") from error
+    if any(isinstance(label, float | np.floating) and label % 1 for label in classes):
+        raise ValueError("Unknown label type: y is continuous. Pass class labels, or bin it.")
+    if len(classes) < 2:
+        count = "1 class" if len(classes) else "no class"
+        raise ValueError(f"y has {count}, and learning a distance needs at least two.")
+    return classes, codes
+
+
+def check_indices(name: str, indices: ArrayLike, n_columns: int, n_samples: int) -> Array:
+    """Compiled loops trust indices, so every one is checked here."""
+    array = np.asarray(indices)
+    if array.ndim != 2 or array.shape[1] != n_columns or len(array) == 0:
+        raise ValueError(
+            f"{name} must be row indices into X, of shape (m, {n_columns}) with m >= 1, "
+            f"but its shape is {array.shape}."
+        )
+    if array.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold integer row indices, not values of type {array.dtype}.")
+    if array.dtype.kind == "f" and (array != np.floor(array)).any():
+        raise ValueError(f"{name} must hold integer row indices, but some are fractional or NaN.")
+    if array.min() < 0 or array.max() >= n_samples:
+        worst = array.min() if array.min() < 0 else array.max()
+        raise ValueError(
+            f"{name} holds the index {worst}, which is out of range: "
+            f"the rows of X are numbered 0 to {n_samples - 1}."
+        )
+    return array.astype(np.intp, copy=False)
+
+
+def check_pair_labels(same: ArrayLike, n_pairs: int) -> Array:
+    """Turn booleans, 0/1 or -1/+1 into booleans."""
+    labels = np.asarray(same)
+    if labels.shape != (n_pairs,):
+        raise ValueError(f"same must hold one label for each of {n_pairs} pairs: {labels.shape}.")
+    is_similar = labels == 1
+    others = labels[~is_similar]
+    if not ((others == 0).all() or (others == -1).all()):
+        raise ValueError("same must hold booleans, 0 and 1, or -1 and +1, where 1 means similar.")
+    return is_similar
+
+
+def check_weights(sample_weight: ArrayLike | None, n_constraints: int) -> Array:
+    if sample_weight is None:
+        return np.ones(n_constraints)
+    weights = np.asarray(sample_weight, dtype=np.float64)
+    if weights.shape != (n_constraints,):
+        raise ValueError(
+            f"sample_weight must hold one weight for each of {n_constraints} constraints, "
+            f"but its shape is {weights.shape}."
+        )
+    if not (np.isfinite(weights).all() and (weights >= 0).all()):
+        raise ValueError("sample_weight must be finite and not negative.")
+    if not weights.any():
+        raise ValueError("sample_weight is zero for every constraint, so none is left.")
+    return weights

@@ -1,0 +1,214 @@
+"""The contract that every learner keeps."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from metriclearn import distances
+from metriclearn._linalg import dense
+from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import check_count, check_flag, check_number
+from metriclearn.solvers.solution import History, Solution
+
+# Sparse input with no more entries than this is faster to treat as dense.
+MOST_ENTRIES_DENSIFIED = 2**22
+# components_ may take 2 GiB.
+MOST_COMPONENT_ENTRIES = 2**28
+
+
+class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A transformer after which Euclidean distance is the learned distance."""
+
+    def _embed(self, X: SamplesLike) -> Array:
+        """``transform``, untouched by ``set_output``."""
+        raise NotImplementedError
+
+    def transform(self, X: SamplesLike) -> Array:
+        """Map samples to the learned space.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_components)
+        """
+        return self._embed(X)
+
+    def paired_distances(self, A: SamplesLike, B: SamplesLike) -> Array:
+        """Compute the learned distance, not squared, from each row of A to the same row of B.
+
+        Parameters
+        ----------
+        A, B : array-like or sparse matrix of shape (n_pairs, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_pairs,)
+        """
+        n_jobs = getattr(self, "n_jobs", None)
+        return distances.paired_distances(self._embed(A), self._embed(B), n_jobs=n_jobs)
+
+    def pairwise_distances(self, A: SamplesLike, B: SamplesLike | None = None) -> Array:
+        """Compute the learned distance, not squared, from every row of A to every row of B.
+
+        Parameters
+        ----------
+        A : array-like or sparse matrix of shape (n_a, n_features)
+        B : array-like or sparse matrix of shape (n_b, n_features), optional
+            Defaults to A.
+
+        Returns
+        -------
+        ndarray of shape (n_a, n_b)
+        """
+        others = None if B is None else self._embed(B)
+        n_jobs = getattr(self, "n_jobs", None)
+        return distances.pairwise_distances(self._embed(A), others, n_jobs=n_jobs)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+
+class MahalanobisDistance:
+    """The function ``f(u, v) = ‖L (u - v)‖``, as an object that pickles."""
+
+    def __init__(self, components: Array) -> None:
+        self.components = components
+
+    def __call__(self, u: ArrayLike, v: ArrayLike, squared: bool = False) -> float:
+        first, second = (np.asarray(dense(row), dtype=np.float64).ravel() for row in (u, v))
+        if not len(first) == len(second) == self.components.shape[1]:
+            raise ValueError(
+                f"u and v must each hold {self.components.shape[1]} features, "
+                f"not {len(first)} and {len(second)}."
+            )
+        mapped = self.components @ (first - second)
+        return float(mapped @ mapped if squared else np.sqrt(mapped @ mapped))
+
+
+class LinearLearner(MetricLearner):
+    """A learner whose ``transform`` is ``X @ components_.T``."""
+
+    components_: Array
+    n_components: int | None
+    n_features_in_: int
+
+    def _validate_training_samples(self, X: SamplesLike) -> tuple[Samples, int]:
+        """Return the samples in float64, and the number of components to learn."""
+        check_count("n_components", self.n_components, allow_none=True)
+        X = validate_data(
+            self, X, accept_sparse="csr", dtype=np.float64, order="C", ensure_min_samples=2
+        )
+        n_rows, n_features = X.shape
+        n_components = self.n_components or n_features
+        if n_components > n_features:
+            raise ValueError(f"n_components={n_components} exceeds the {n_features} features of X.")
+        if n_components * n_features > MOST_COMPONENT_ENTRIES:
+            raise ValueError(
+                f"A {n_components:,} × {n_features:,} matrix is past the limit of 2 GiB. Set "
+                f"n_components to at most {MOST_COMPONENT_ENTRIES // n_features:,}, or reduce the "
+                "features first with PCA or TruncatedSVD."
+            )
+        if sparse.issparse(X):
+            # Many sparse operations sort their operand in place, so they get a copy.
+            X = sparse.csr_array(X, copy=True)
+            X.sum_duplicates()
+            X = X.toarray() if n_rows * n_features <= MOST_ENTRIES_DENSIFIED else X
+        return X, n_components
+
+    def _embed(self, X: SamplesLike) -> Array:
+        check_is_fitted(self, "components_")
+        X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
+        return X @ self.components_.T
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def get_mahalanobis_matrix(self) -> Array:
+        """Return A = LᵀL, for which the squared distance is (u - v)ᵀ A (u - v).
+
+        Returns
+        -------
+        ndarray of shape (n_features, n_features)
+        """
+        check_is_fitted(self, "components_")
+        if self.n_features_in_**2 > MOST_COMPONENT_ENTRIES:
+            raise ValueError(
+                f"The matrix of {self.n_features_in_:,} features is past the limit of 2 GiB. "
+                "Use components_ or transform instead."
+            )
+        return self.components_.T @ self.components_
+
+    def get_metric(self) -> MahalanobisDistance:
+        """Return the learned distance as a function of two rows.
+
+        It pickles, and a later fit does not change it. ``transform`` is far faster for many rows.
+
+        Returns
+        -------
+        callable
+            ``f(u, v, squared=False) -> float``
+        """
+        check_is_fitted(self, "components_")
+        return MahalanobisDistance(self.components_.copy())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class ConvexLearner(LinearLearner):
+    """A linear learner that iterates until it has proven its objective near the optimum."""
+
+    tol: float
+    max_iter: int
+    warm_start: bool
+    verbose: Any
+
+    def _check_solver_parameters(self) -> None:
+        check_number("tol", self.tol, allow_low=True)
+        check_count("max_iter", self.max_iter)
+        check_flag("warm_start", self.warm_start)
+        check_flag("verbose", self.verbose)
+
+    def _starts_warm(self) -> bool:
+        if not (self.warm_start and hasattr(self, "components_")):
+            return False
+        if self.components_.shape[1] != self.n_features_in_:
+            raise ValueError(
+                f"warm_start=True needs the {self.components_.shape[1]} features of the last fit, "
+                f"but X has {self.n_features_in_}. Set warm_start=False to start afresh."
+            )
+        return True
+
+    def _store(self, components: Array, solution: Solution, history: History) -> None:
+        self.components_ = components
+        self.objective_ = float(solution.objective)
+        self.duality_gap_ = float(solution.gap)
+        self.converged_ = bool(solution.converged)
+        self.n_iter_ = history.n_iter
+        self.history_ = history.records
+        if not solution.converged:
+            if solution.n_iter >= self.max_iter:
+                cause, remedy = f"reached max_iter={self.max_iter}", "Raise max_iter or tol"
+            else:
+                cause, remedy = "ran out of numerical precision", "Raise tol"
+            gap = "" if np.isnan(solution.gap) else f" The duality gap is {solution.gap:.2g}."
+            warnings.warn(
+                f"{type(self).__name__} {cause} before meeting tol={self.tol}.{gap} {remedy}.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )

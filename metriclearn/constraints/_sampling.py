@@ -1,0 +1,121 @@
+"""Random pairs and triplets from class labels."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from metriclearn._typing import Array
+from metriclearn._validation import check_count, encode_labels, make_generator
+from metriclearn.constraints._classes import ClassRanges, group_by_class
+from metriclearn.distances._pair_list import starts_of
+
+NO_TWO_ALIKE = "Every class has only one sample, so no two rows are known to be similar."
+
+
+def _default_count(n_rows: int) -> int:
+    return int(np.clip(10 * n_rows, 20_000, 200_000))
+
+
+def _draw(counts: Array, n_drawn: int, generator: np.random.Generator) -> tuple[Array, Array]:
+    """Draw distinct (row, offset) with ``offset < counts[row]``, without listing them all."""
+    starts = starts_of(counts)
+    if n_drawn >= starts[-1]:
+        drawn = np.arange(starts[-1])
+    else:
+        drawn = np.sort(generator.choice(starts[-1], n_drawn, replace=False, shuffle=False))
+    rows = np.searchsorted(starts, drawn, side="right") - 1
+    return rows, drawn - starts[rows]
+
+
+def sample_pairs(
+    classes: ClassRanges, n_pairs: int | None, generator: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return similar and dissimilar pairs, as positions in ``classes.order``."""
+    if classes.sizes.max() < 2:
+        raise ValueError(NO_TWO_ALIKE)
+    n_rows = len(classes.order)
+    n_pairs = n_pairs or _default_count(n_rows)
+    class_end = classes.of_each_row()[:, 1]
+    rows, offsets = _draw(class_end - np.arange(n_rows) - 1, n_pairs, generator)
+    similar = np.column_stack([rows, rows + 1 + offsets])
+    rows, offsets = _draw(n_rows - class_end, n_pairs, generator)
+    return similar, np.column_stack([rows, class_end[rows] + offsets])
+
+
+def pairs_from_labels(
+    y: ArrayLike, n_pairs: int | None = None, *, random_state: Any = None
+) -> tuple[Array, Array]:
+    """Draw distinct similar and dissimilar pairs, uniformly.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_samples,)
+        Class labels.
+    n_pairs : int, optional
+        Pairs of each kind, or all of a kind where there are fewer.
+        Defaults to ten per row, but at least 20,000 and at most 200,000.
+    random_state : int, RandomState or Generator, optional
+
+    Returns
+    -------
+    pairs : ndarray of shape (m, 2)
+        Row indices, with the similar pairs first.
+    same : ndarray of bool, of shape (m,)
+
+    Examples
+    --------
+    >>> from metriclearn.constraints import pairs_from_labels
+    >>> pairs, same = pairs_from_labels(["a", "b", "a"])
+    >>> pairs.tolist(), same.tolist()
+    ([[0, 2], [0, 1], [2, 1]], [True, False, False])
+    """
+    check_count("n_pairs", n_pairs, allow_none=True)
+    classes = group_by_class(encode_labels(y)[1])
+    similar, dissimilar = sample_pairs(classes, n_pairs, make_generator(random_state))
+    pairs = classes.order[np.vstack([similar, dissimilar])]
+    return pairs, np.arange(len(pairs)) < len(similar)
+
+
+def triplets_from_labels(
+    y: ArrayLike, n_triplets: int | None = None, *, random_state: Any = None
+) -> Array:
+    """Draw distinct triplets of an anchor, a row of its class and a row of another, uniformly.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_samples,)
+        Class labels.
+    n_triplets : int, optional
+        How many, or all where there are fewer.
+        Defaults to ten per row, but at least 20,000 and at most 200,000.
+    random_state : int, RandomState or Generator, optional
+
+    Returns
+    -------
+    ndarray of shape (m, 3)
+        Row indices: anchor, positive, negative.
+
+    Examples
+    --------
+    >>> from metriclearn.constraints import triplets_from_labels
+    >>> triplets_from_labels(["a", "b", "a"]).tolist()
+    [[0, 2, 1], [2, 0, 1]]
+    """
+    check_count("n_triplets", n_triplets, allow_none=True)
+    classes = group_by_class(encode_labels(y)[1])
+    if classes.sizes.max() < 2:
+        raise ValueError(NO_TWO_ALIKE)
+    n_rows = len(classes.order)
+    start, end = classes.of_each_row().T
+    size = end - start
+    counts = (size - 1) * (n_rows - size)
+    if counts.sum(dtype=np.float64) >= 2.0**63:
+        raise ValueError(f"{n_rows:,} rows have too many triplets to number. Pass fewer rows.")
+    n_triplets = n_triplets or _default_count(n_rows)
+    anchors, offsets = _draw(counts, n_triplets, make_generator(random_state))
+    negatives, positives = np.divmod(offsets, size[anchors] - 1)
+    positives += start[anchors]
+    positives += positives >= anchors
+    negatives += size[anchors] * (negatives >= start[anchors])
+    return classes.order[np.column_stack([anchors, positives, negatives])]

@@ -1,0 +1,98 @@
+"""Target neighbours: each row's nearest rows of its own class."""
+
+import warnings
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from metriclearn._threads import Workers, start_workers
+from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import check_count, encode_labels
+from metriclearn.constraints._classes import ClassRanges, group_by_class
+from metriclearn.constraints._sampling import NO_TWO_ALIKE
+from metriclearn.distances._inputs import check_operands
+from metriclearn.distances._neighbors import own_rows, search_neighbors
+from metriclearn.distances._pair_list import PairList, starts_of
+
+# A class with more rows than this has enough blocks to occupy the threads by itself.
+_LARGE_CLASS = 2048
+
+
+def check_class_sizes(classes: ClassRanges, n_neighbors: int) -> None:
+    if classes.sizes.max() < 2:
+        raise ValueError(NO_TWO_ALIKE)
+    n_small = np.count_nonzero(classes.sizes <= n_neighbors)
+    if n_small:
+        warnings.warn(
+            f"{n_small} of {len(classes.sizes)} classes have no more than "
+            f"n_neighbors={n_neighbors} rows, so their rows get fewer target neighbours.",
+            stacklevel=3,
+        )
+
+
+def find_targets(X: Samples, classes: ClassRanges, n_neighbors: int, workers: Workers) -> PairList:
+    """The rows of X must be in ``classes.order``."""
+    counts = np.minimum(classes.sizes - 1, n_neighbors)
+    starts = starts_of(np.repeat(counts, classes.sizes))
+    targets = PairList(0, starts, np.empty(starts[-1], np.int32))
+
+    def search(label: int, workers: Workers) -> None:
+        rows = slice(*classes.bounds[label : label + 2])
+        members = X[rows]
+        skipped = own_rows(members.shape[0])
+        _, nearest = search_neighbors(members, members, counts[label], skipped, workers)
+        targets.partners[targets.span(rows)] = rows.start + nearest.ravel()
+
+    is_large = classes.sizes > _LARGE_CLASS
+    for label in np.flatnonzero(is_large):
+        search(int(label), workers)
+    small = np.flatnonzero(~is_large & (counts > 0)).tolist()
+    workers.map(lambda label: search(label, Workers()), small)
+    return targets
+
+
+def grouped_rows(
+    X: SamplesLike, y: ArrayLike, n_neighbors: int, matrix: ArrayLike | None
+) -> tuple[Samples, ClassRanges]:
+    check_count("n_neighbors", n_neighbors)
+    rows, _, _ = check_operands(X, None, matrix)
+    classes = group_by_class(encode_labels(y, rows.shape[0])[1])
+    check_class_sizes(classes, n_neighbors)
+    return rows[classes.order], classes
+
+
+def target_neighbors(
+    X: SamplesLike,
+    y: ArrayLike,
+    n_neighbors: int = 3,
+    *,
+    matrix: ArrayLike | None = None,
+    n_jobs: int | None = None,
+) -> Array:
+    """Pair each row with its nearest rows of the same class.
+
+    Parameters
+    ----------
+    X : array-like or sparse matrix of shape (n_samples, n_features)
+    y : array-like of shape (n_samples,)
+    n_neighbors : int, default=3
+        Targets per row. The rows of a smaller class get fewer, with one warning.
+    matrix, n_jobs
+        As in :func:`metriclearn.distances.pairwise_distances`.
+
+    Returns
+    -------
+    ndarray of shape (m, 2)
+        Row and target, sorted by row and then by distance. If no class is too small,
+        ``pairs[:, 1].reshape(-1, n_neighbors)`` is the table of targets.
+
+    Examples
+    --------
+    >>> from metriclearn.constraints import target_neighbors
+    >>> target_neighbors([[0], [1], [5], [7]], [0, 1, 0, 1], n_neighbors=1).tolist()
+    [[0, 2], [1, 3], [2, 0], [3, 1]]
+    """
+    rows, classes = grouped_rows(X, y, n_neighbors, matrix)
+    with start_workers(n_jobs) as workers:
+        pairs = classes.order[find_targets(rows, classes, n_neighbors, workers).to_array()]
+    return pairs[np.argsort(pairs[:, 0], kind="stable")]

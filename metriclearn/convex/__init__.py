@@ -1,0 +1,1 @@
+"""Conic models. They share no formula with the objectives, so agreement is evidence."""

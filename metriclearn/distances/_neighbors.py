@@ -1,0 +1,107 @@
+"""Exact nearest neighbours."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from metriclearn._linalg import BLOCK_ENTRIES, dense
+from metriclearn._threads import Workers, row_blocks, start_workers
+from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import check_count
+from metriclearn.distances._inputs import check_operands
+from metriclearn.distances._sieve import Sieve
+
+
+def _nearest_first(squares: Array, indices: Array, k: int) -> tuple[Array, Array]:
+    order = np.lexsort((indices, squares))[:, :k]
+    rows = np.arange(len(order))[:, None]
+    return squares[rows, order], indices[rows, order]
+
+
+def _search_dense(
+    references: Array, queries: Samples, k: int, skipped: Array, workers: Workers
+) -> tuple[Array, Array]:
+    """Places that no reference fills have an infinite distance."""
+    squares = np.empty((len(skipped), k))
+    indices = np.empty((len(skipped), k), np.intp)
+    sieve = Sieve(references)
+
+    def search(rows: slice) -> None:
+        radii = np.full(rows.stop - rows.start, np.inf)
+        matches = sieve.search(dense(queries[rows]), radii, k, skipped[rows])
+        matches.distances[np.arange(k) >= matches.counts[:, None]] = np.inf
+        squares[rows], indices[rows] = _nearest_first(matches.distances, matches.indices, k)
+
+    n_tried = min(8, len(skipped)) if len(references) > 2048 else 0
+    if n_tried:
+        search(slice(0, n_tried))
+        if not sieve.resolves(float(np.median(squares[:n_tried, -1]))):
+            sieve = Sieve(references, dtype=np.float64)
+    workers.map(search, row_blocks(len(skipped), sieve.query_block(k)))
+    return squares, indices
+
+
+def search_neighbors(
+    references: Samples, queries: Samples, k: int, skipped: Array, workers: Workers
+) -> tuple[Array, Array]:
+    """Squared distances and indices of the k nearest references outside ``range(*skipped[q])``."""
+    if not sparse.issparse(references):
+        return _search_dense(references, queries, k, skipped, workers)
+    squares, indices = np.empty((len(skipped), 0)), np.empty((len(skipped), 0), np.intp)
+    for part in row_blocks(references.shape[0], 4 * BLOCK_ENTRIES // references.shape[1]):
+        found = _search_dense(dense(references[part]), queries, k, skipped - part.start, workers)
+        squares, indices = _nearest_first(
+            np.hstack([squares, found[0]]), np.hstack([indices, found[1] + part.start]), k
+        )
+    return squares, indices
+
+
+def own_rows(n_rows: int) -> Array:
+    """The ranges to skip so that no row is its own neighbour."""
+    return np.arange(n_rows)[:, None] + np.array([0, 1])
+
+
+def nearest_neighbors(
+    X: SamplesLike,
+    queries: SamplesLike | None = None,
+    n_neighbors: int = 5,
+    *,
+    matrix: ArrayLike | None = None,
+    n_jobs: int | None = None,
+) -> tuple[Array, Array]:
+    """Find each query's nearest rows of X, exactly, with no queries × rows array.
+
+    Parameters
+    ----------
+    X : array-like or sparse matrix of shape (n_samples, n_features)
+        The rows to search.
+    queries : array-like or sparse matrix of shape (n_queries, n_features), optional
+        Defaults to the rows of X, none of which is then its own neighbour.
+    n_neighbors : int, default=5
+    matrix, n_jobs
+        As in :func:`pairwise_distances`.
+
+    Returns
+    -------
+    distances : ndarray of shape (n_queries, n_neighbors)
+        In rising order. Among equal distances the lower index comes first.
+    indices : ndarray of shape (n_queries, n_neighbors)
+
+    Examples
+    --------
+    >>> from metriclearn.distances import nearest_neighbors
+    >>> nearest_neighbors([[0], [2], [7]], [[6]], n_neighbors=2)
+    (array([[1., 4.]]), array([[2, 1]]))
+    """
+    check_count("n_neighbors", n_neighbors)
+    references, asked, dtype = check_operands(X, queries, matrix)
+    n_available = references.shape[0] - (queries is None)
+    if n_neighbors > n_available:
+        raise ValueError(f"n_neighbors={n_neighbors}, but only {n_available} rows can be found.")
+    n_queries = asked.shape[0]
+    skipped = own_rows(n_queries) if queries is None else np.zeros((n_queries, 2), np.intp)
+    with start_workers(n_jobs) as workers:
+        squares, indices = search_neighbors(references, asked, n_neighbors, skipped, workers)
+    if np.isinf(squares).any():
+        raise ValueError("Squared distances overflow float64. Scale the features down.")
+    return np.sqrt(squares).astype(dtype, copy=False), indices

@@ -1,0 +1,60 @@
+"""Weighted scatter matrices, the sums of w (u - v)(u - v)ᵀ over pairs, from the differences."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+
+from metriclearn._linalg import BLOCK_ENTRIES, content_keys, dense, take_rows
+from metriclearn._threads import Workers, row_blocks
+from metriclearn._typing import Array, Samples
+
+
+def pair_blocks(X: Samples, n_pairs: int) -> list[slice]:
+    """Blocks of pairs whose differences stay in the cache, or at least in bounded memory."""
+    if sparse.issparse(X):
+        return row_blocks(n_pairs, BLOCK_ENTRIES // (1 + 2 * X.nnz // X.shape[0]))
+    return row_blocks(n_pairs, max(256, BLOCK_ENTRIES // 16 // X.shape[1]))
+
+
+def differences(X: Samples, pairs: Array) -> Samples:
+    rows = take_rows(X, pairs[:, 0])
+    rows -= take_rows(X, pairs[:, 1])
+    return rows
+
+
+def squared_differences(X: Samples, pairs: Array) -> Iterator[tuple[slice, Samples]]:
+    """Yield blocks of pairs with their differences squared entry by entry."""
+    for block in pair_blocks(X, len(pairs)):
+        rows = differences(X, pairs[block])
+        yield block, rows * rows
+
+
+def pair_scatter(X: Samples, pairs: Array, weights: Array, workers: Workers) -> Array:
+    """Accurate enough to tell a null space from small eigenvalues, at d² operations per pair."""
+    blocks = pair_blocks(X, len(pairs))
+
+    def add_up(group: slice) -> Array:
+        total = np.zeros((X.shape[1], X.shape[1]))
+        for block in blocks[group]:
+            rows = differences(X, pairs[block])
+            total += dense(rows.T @ (rows * weights[block, None]))
+        return total
+
+    total = np.zeros((X.shape[1], X.shape[1]))
+    groups = row_blocks(len(blocks), 4)
+    for wave in row_blocks(len(groups), 8):
+        for part in workers.map(add_up, groups[wave]):
+            total += part
+    return total
+
+
+def identical_rows(X: Samples, pairs: Array) -> Array:
+    """Which pairs join two equal rows."""
+    # One random projection sets nearly all unequal rows apart, without gathering them.
+    keys = content_keys(X)
+    identical = keys[pairs[:, 0]] == keys[pairs[:, 1]]
+    suspects = np.flatnonzero(identical)
+    for block in pair_blocks(X, len(suspects)):
+        identical[suspects[block]] = abs(differences(X, pairs[suspects[block]])).sum(axis=1) == 0
+    return identical

@@ -1,0 +1,138 @@
+"""References laid out for exact search at the speed of a float32 matrix product."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from metriclearn._kernels.search import LANES, nearest_within
+from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
+from metriclearn._threads import row_blocks
+from metriclearn._typing import Array
+
+_TILE_WIDTH = 256
+
+
+class Matches(NamedTuple):
+    """Row q holds ``counts[q]`` references and their squared distances, in no order."""
+
+    indices: Array
+    distances: Array
+    counts: Array
+    radii: Array  # every reference nearer than this, squared, is among the matches
+
+
+def _read_only(array: Array) -> Array:
+    # Numba compiles again for read-only input, so every input is passed that way.
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+class Sieve:
+    """Rules references out by a lower bound on their distance, and measures the others exactly.
+
+    The bound is the distance in the first ``n_leading`` columns, less the worst rounding error
+    of ``dtype``. Both choices change only the speed, never the matches.
+    """
+
+    def __init__(
+        self, references: Array, n_leading: int | None = None, dtype: DTypeLike = np.float32
+    ) -> None:
+        self.references = _read_only(references)
+        leading = references[:, :n_leading]
+        n_rows, self._n_leading = leading.shape
+        self._dtype = np.dtype(dtype)
+        self._rounding = (self._n_leading + 8) * float(np.finfo(self._dtype).eps)
+        self._centre = leading[:: max(1, n_rows // 256)].mean(axis=0, dtype=np.float64)
+        spread = max(leading.max() - self._centre.min(), self._centre.max() - leading.min())
+        self._scale = 1 / max(float(spread), 1e-150)
+
+        width = min(_TILE_WIDTH, -(-n_rows // LANES) * LANES)
+        n_tiles = -(-n_rows // width)
+        self._tiles = np.zeros((n_tiles, self._n_leading + 1, width), self._dtype)
+        self._total_half_norm = 0.0
+        for group in row_blocks(n_tiles, 8):
+            rows = np.zeros(((group.stop - group.start) * width, self._n_leading + 1), self._dtype)
+            points, half_norms = self._standardise(leading[group.start * width : group.stop * width])
+            rows[: len(points), :-1] = points
+            rows[: len(points), -1] = -half_norms
+            self._tiles[group] = rows.reshape(-1, width, rows.shape[1]).transpose(0, 2, 1)
+            self._total_half_norm += float(half_norms.sum())
+
+    def _standardise(self, rows: Array) -> tuple[Array, Array]:
+        points = rows - self._centre
+        points *= self._scale
+        half_norms = squared_norms(points) * (0.5 - self._rounding)
+        return points, half_norms
+
+    def resolves(self, squared_radius: float) -> bool:
+        """Whether rounding is small enough, at this radius, for the bound to rule much out."""
+        blur = 4 * self._rounding * self._total_half_norm / len(self.references)
+        return blur <= 0.2 * squared_radius * self._scale**2
+
+    def query_block(self, capacity: int) -> int:
+        """How many queries to search at once: enough for BLAS, few enough to end promptly."""
+        n_rows, n_columns = self.references.shape
+        by_memory = BLOCK_ENTRIES // max(capacity, n_columns)
+        by_time = max(32, 10**10 // (n_rows * (self._n_leading + 16)))
+        return max(1, min(256 if self._n_leading > 48 else 128, by_memory, by_time))
+
+    def search(self, queries: Array, radii: Array, capacity: int, skipped: Array) -> Matches:
+        """Find up to ``capacity`` nearest references within each query's squared radius.
+
+        ``skipped`` gives each query a range of references to leave out. Ties go to the lower index.
+        """
+        n_queries = len(queries)
+        points, half_norms = self._standardise(queries[:, : self._n_leading])
+        # A query too far away for the product's precision is measured against everything.
+        distant = half_norms > 1e30
+        points[distant], half_norms[distant] = 0.0, -np.inf
+        probes = np.ones((n_queries, self._n_leading + 1), self._dtype)
+        probes[:, :-1] = points
+        matches = Matches(
+            np.empty((n_queries, capacity), np.int32),
+            np.empty((n_queries, capacity)),
+            np.zeros(n_queries, np.int64),
+            np.array(radii, dtype=np.float64),
+        )
+        nearest_within(
+            _read_only(queries),
+            self.references,
+            probes,
+            self._tiles,
+            half_norms - 64 * float(np.finfo(self._dtype).tiny),
+            (0.5 + self._rounding) * self._scale**2,
+            np.ascontiguousarray(skipped, dtype=np.int64),
+            np.empty((n_queries, self._tiles.shape[2]), self._dtype),
+            matches.radii,
+            matches.indices,
+            matches.distances,
+            matches.counts,
+        )
+        return matches
+
+
+def cheapest_bound(points: Array, radii: Array, skipped: Array) -> int:
+    """Estimate the ``n_leading`` that searches these points fastest, from a sample of pairs.
+
+    Columns must be in falling order of variance.
+    """
+    n_rows, n_columns = points.shape
+    sample = np.random.default_rng(0)
+    queries, references = sample.integers(n_rows, size=(2, 384))
+    counted = (references < skipped[queries, :1]) | (references >= skipped[queries, 1:])
+    room = np.where(counted, radii[queries, None], -1.0)
+    # Measuring one survivor takes about as long as this many multiplications by BLAS.
+    survivor_cost = 1000 + 20 * n_columns
+    best, best_cost, done = n_columns, np.inf, 0
+    for n_leading in (15, 23, 31, 47, 63, 95, 127, 191, 255, n_columns):
+        if n_leading > min(n_columns, best_cost):
+            continue
+        a, b = points[queries, done:n_leading], points[references, done:n_leading]
+        room += 2 * a @ b.T - squared_norms(a)[:, None] - squared_norms(b)
+        cost = n_leading + survivor_cost * np.count_nonzero(room > 0) / room.size
+        if cost < best_cost:
+            best, best_cost = n_leading, cost
+        done = n_leading
+    return best

@@ -1,0 +1,1 @@
+"""Learners of a linear map, one file each."""

@@ -1,0 +1,186 @@
+"""One pass of LMNN: the problem for fixed targets, from whitening to a solved map."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from metriclearn._linalg import principal_axes, psd_factor
+from metriclearn._threads import Workers
+from metriclearn._typing import Array
+from metriclearn.constraints._classes import ClassRanges
+from metriclearn.convex._clarabel import check_size
+from metriclearn.convex.large_margin import solve_large_margin
+from metriclearn.distances._pair_list import PairList
+from metriclearn.distances._points import Points, make_points
+from metriclearn.distances._scatter import differences, pair_scatter
+from metriclearn.linear._frame import Frame
+from metriclearn.linear._whitening import Whitening, free_groups, whiten
+from metriclearn.objectives.hinge import Hinge, ListedHinge
+from metriclearn.objectives.impostor_hinge import ImpostorHinge
+from metriclearn.objectives.large_margin import LargeMargin
+from metriclearn.solvers.cutting_planes import minimise_by_cuts
+from metriclearn.solvers.lbfgs import LBFGS
+from metriclearn.solvers.projected_gradient import ProjectedGradient
+from metriclearn.solvers.solution import History, Solution
+from metriclearn.solvers.working_set import minimise_in_rounds
+
+
+class Supervision(Protocol):
+    @property
+    def targets(self) -> PairList: ...
+
+    def hinge(
+        self, points: Points, covariance: Array, margin: float, groups: Array | None
+    ) -> Hinge | None:
+        """The triplets that lie within one group, or None if there are none."""
+
+
+class Labelled(NamedTuple):
+    targets: PairList
+    classes: ClassRanges
+
+    def hinge(
+        self, points: Points, covariance: Array, margin: float, groups: Array | None
+    ) -> Hinge | None:
+        ranges = self.classes.of_each_row()
+        if groups is not None:
+            cells = np.unique(np.column_stack([groups, ranges[:, 0]]), axis=0)
+            is_mixed = np.bincount(cells[:, 0]) > 1
+            if not is_mixed[groups[np.diff(self.targets.starts) > 0]].any():
+                return None
+        return ImpostorHinge(points, covariance, ranges, self.targets, margin, groups)
+
+
+class Listed(NamedTuple):
+    targets: PairList
+    triplets: Array
+    weights: Array
+
+    def hinge(
+        self, points: Points, covariance: Array, margin: float, groups: Array | None
+    ) -> Hinge | None:
+        kept = np.ones(len(self.triplets), bool)
+        if groups is not None:
+            kept = groups[self.triplets[:, 0]] == groups[self.triplets[:, 2]]
+        if not kept.any():
+            return None
+        return ListedHinge(points, self.triplets[kept], self.weights[kept], margin)
+
+
+@dataclass(frozen=True)
+class PassSolver:
+    """Solves passes in one frame. Starts and solutions are maps of that frame."""
+
+    frame: Frame
+    n_components: int
+    margin: float
+    push_weight: float
+    alpha: float
+    solver: str
+    max_iter: int
+    workers: Workers
+    history: History
+
+    def solve(self, supervision: Supervision, start: Array | None, tol: float) -> Solution:
+        pairs = supervision.targets.to_array()
+        if self.solver == "cvxpy":
+            check_size(len(pairs), self.frame.n_dims)
+        scatter = pair_scatter(self.frame.rows, pairs, np.ones(len(pairs)), self.workers)
+        # The prior is scaled to a mean squared target distance of 1, whatever the margin.
+        typical = np.trace(scatter) / len(pairs)
+        if typical < 1e-24 * self.frame.n_dims:
+            typical = np.trace(self.frame.covariance)
+        whitening = whiten((1 - self.push_weight) * scatter, self.alpha, typical)
+        groups = free_groups(self.frame, whitening.free)
+        if whitening.basis.size == 0:  # every target is a copy of its row
+            nothing = np.zeros((self.frame.n_dims, 1))
+            whitening = whitening._replace(basis=nothing, inverse=nothing, precision=np.zeros(1))
+
+        points = make_points(self.frame.rows, whitening.basis, self.workers)
+        covariance = whitening.basis.T @ self.frame.covariance @ whitening.basis
+        hinge = supervision.hinge(points, covariance, self.margin, groups and groups.labels)
+        if hinge is None:
+            solution = Solution(np.zeros((1, points.n_dims)), 0.0, 0.0, True, 0)
+            self.history.record(0, 0.0, 0.0)
+        else:
+            objective = LargeMargin(hinge, self.push_weight, self.alpha, whitening.precision)
+            size = np.sqrt(self.margin * len(pairs))
+            first = None if start is None else start @ whitening.inverse
+            solution = self._minimise(objective, whitening, covariance, first, size, tol)
+        self.history.end_pass(solution.n_iter)
+
+        factor = solution.factor @ whitening.basis.T
+        if groups is not None:
+            reach = self.margin + points.measure(solution.factor, supervision.targets).max()
+            factor = np.vstack([np.sqrt(reach) * groups.factor, factor])
+            factor, is_cut = self.frame.leading_rows(factor, self.n_components)
+            if is_cut:
+                solution = replace(solution, objective=self._value(supervision, factor), gap=np.nan)
+        return replace(solution, factor=factor)
+
+    def _value(self, supervision: Supervision, factor: Array) -> float:
+        """The objective of any map of the frame, without a prior."""
+        points = make_points(self.frame.rows, factor.T, self.workers)
+        identity = np.eye(len(factor))
+        hinge = supervision.hinge(points, factor @ self.frame.covariance @ factor.T, self.margin, None)
+        assert hinge is not None
+        pull = points.measure(identity, supervision.targets).sum()
+        return (1 - self.push_weight) * pull + self.push_weight * hinge.total(identity)
+
+    def _minimise(
+        self,
+        objective: LargeMargin,
+        whitening: Whitening,
+        covariance: Array,
+        start: Array | None,
+        size: float,
+        tol: float,
+    ) -> Solution:
+        n_dims = len(covariance)
+        rank = min(self.n_components, n_dims)
+        on_factor = self.solver in ("auto", "lbfgs")
+        first = _starting_factor(start, covariance, rank if on_factor else n_dims, size)
+        if start is None:
+            first = objective.best_multiple(first)
+        limits = tol, self.max_iter, self.history
+        if on_factor:
+            return minimise_in_rounds(objective, LBFGS(objective, first.shape), first, *limits)
+        if self.solver == "cvxpy":
+            solution = minimise_by_cuts(objective, self._conic_solver(objective, whitening), first, *limits)
+        else:
+            solution = minimise_in_rounds(objective, ProjectedGradient(objective), first, *limits)
+        if rank == n_dims:
+            return solution
+        # A limit on the rank is not convex, so only L-BFGS can finish the job.
+        self.history.skip(solution.n_iter)
+        first = _starting_factor(solution.factor, covariance, rank, size)
+        return minimise_in_rounds(objective, LBFGS(objective, first.shape), first, *limits)
+
+    def _conic_solver(self, objective: LargeMargin, whitening: Whitening) -> Callable[[Array, Array], tuple[Array, Array]]:
+        def solve(triplets: Array, weights: Array) -> tuple[Array, Array]:
+            check_size(len(triplets), whitening.basis.shape[1])
+            to_targets, to_impostors = (
+                differences(self.frame.rows, triplets[:, [0, column]]) @ whitening.basis
+                for column in (1, 2)
+            )
+            costs = objective.step_push * weights
+            return solve_large_margin(to_targets, to_impostors, costs, self.margin, self.alpha)
+
+        return solve
+
+
+def _starting_factor(start: Array | None, covariance: Array, rank: int, size: float) -> Array:
+    """A map with ``rank`` independent rows: L-BFGS cannot revive a row that is zero."""
+    n_dims = len(covariance)
+    if start is None or not start.any():
+        # Favour the directions in which rows differ much more than targets do.
+        variances, axes = principal_axes(covariance)
+        factor = (axes * np.maximum(variances, 1e-6 * variances[0] or 1.0) ** 0.25).T[:rank]
+        return factor * (size / np.linalg.norm(factor))
+    matrix = start.T @ start
+    factor = psd_factor(matrix + 1e-4 * np.trace(matrix) / n_dims * np.eye(n_dims))
+    if rank == n_dims:
+        return factor
+    return principal_axes(factor @ covariance @ factor.T)[1][:, :rank].T @ factor

@@ -1,0 +1,249 @@
+"""MMC for given pairs, from whitening to a map of the features, with a full or diagonal matrix."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from metriclearn._linalg import BLOCK_ENTRIES, dense
+from metriclearn._threads import Workers
+from metriclearn._typing import Array, Samples
+from metriclearn.convex._clarabel import check_size
+from metriclearn.convex.separation import solve_separation
+from metriclearn.distances._pair_list import PairList
+from metriclearn.distances._points import make_points
+from metriclearn.distances._scatter import differences, pair_scatter
+from metriclearn.linear._frame import Frame
+from metriclearn.linear._prior import feature_variances
+from metriclearn.linear._whitening import free_groups, whiten
+from metriclearn.objectives.separation import (
+    DiagonalSpectrum,
+    IndexedSpectrum,
+    Separation,
+    Spectrum,
+    StoredSpectrum,
+    spread,
+)
+from metriclearn.solvers.descent import descend
+from metriclearn.solvers.projected_gradient import ProjectedGradient
+from metriclearn.solvers.solution import History, Solution, relative_gap
+
+
+class WeightedPairs(NamedTuple):
+    pairs: Array
+    weights: Array
+
+    def where(self, chosen: Array) -> "WeightedPairs":
+        """Select by a mask or by positions."""
+        positions = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        return WeightedPairs(self.pairs.take(positions, axis=0), self.weights[positions])
+
+
+class Settings(NamedTuple):
+    alpha: float
+    squared: bool
+    solver: str
+    tol: float
+    max_iter: int
+
+
+class _Problem(ABC):
+    """A subclass whitens, and says how whitened factors relate to the features."""
+
+    _is_diagonal: bool
+    _spectrum: Spectrum
+    _precision: Array
+    # A map that parts dissimilar pairs and no similar one, if there is such a map.
+    _free_solution: Array | None = None
+
+    def __init__(self, dissimilar: WeightedPairs, settings: Settings) -> None:
+        self._dissimilar, self._settings = dissimilar, settings
+        self._share = settings.alpha / (1 + settings.alpha)
+
+    @abstractmethod
+    def _whitened_differences(self) -> Array: ...
+    @abstractmethod
+    def _whitened_matrix(self, components: Array) -> Array: ...
+    @abstractmethod
+    def _unwhitened(self, factor: Array) -> Array: ...
+    @abstractmethod
+    def _leading(self, factor: Array, n_components: int) -> tuple[Array, bool]:
+        """Keep the outputs of most variance, and say whether any variance was lost."""
+
+    @abstractmethod
+    def _pull_and_spread(self, factor: Array) -> tuple[float, float]: ...
+    @abstractmethod
+    def _components(self, factor: Array, n_components: int) -> Array: ...
+
+    def _spread(self, squared_distances: Array) -> float:
+        return spread(squared_distances, self._dissimilar.weights, self._settings.squared)
+
+    def _prior_terms(self, prior_distances: Array, variances: Array) -> tuple[float, float]:
+        """The prior's weight in the numerator, and its precision, at which its spread is 1."""
+        precision = self._spread(prior_distances) if self._share else 1.0
+        # Where similar rows are all copies, they give the prior no scale of their own.
+        return self._share * float(variances.mean() / precision or 1.0), precision
+
+    def _minimise(self, start: Array | None, history: History) -> Solution:
+        settings, weights = self._settings, self._dissimilar.weights
+        n_dims = self._spectrum.n_dims
+        objective = Separation(self._spectrum, weights, settings.squared, self._share, self._precision)
+        identity = np.ones(n_dims) if self._is_diagonal else np.eye(n_dims)
+        if settings.solver == "cvxpy":
+            check_size(len(weights), n_dims, self._is_diagonal)
+            matrix = solve_separation(
+                self._whitened_differences(), weights, settings.squared, self._is_diagonal, self._share
+            )
+            point = objective.proximal_point(matrix, 1e-20)
+            gap = relative_gap(point.exact, objective.floor(point))
+            history.record(1, point.exact, gap)
+            return Solution(point.factor, point.exact, gap, gap <= settings.tol, 1)
+
+        first = objective.proximal_point(identity / n_dims, 0)
+        # Without a prior the tangent's optimum has rank one, where the roots bend too sharply.
+        if settings.squared or self._share:
+            first = objective.tangent_optimum(first)
+        if start is not None and (matrix := self._whitened_matrix(start)).any():
+            warm = objective.proximal_point(matrix / np.vdot(matrix, identity), 1e-20)
+            first = min(first, warm, key=lambda point: point.value)
+        optimiser = ProjectedGradient(objective)
+        return descend(objective, optimiser, first, settings.tol, settings.max_iter, history)
+
+    def solve(self, start: Array | None, n_components: int, history: History) -> Solution:
+        """The solution's factor is ``components_``, scaled to meet the constraint exactly."""
+        if self._free_solution is None:
+            solution = self._minimise(start, history)
+            solution = replace(solution, factor=self._unwhitened(solution.factor))
+        else:
+            solution = Solution(self._free_solution, 0.0, 0.0, True, 0)
+            history.record(0, 0.0, 0.0)
+        history.end_pass(solution.n_iter)
+        factor, is_cut = self._leading(solution.factor, n_components)
+        pull, reached = self._pull_and_spread(factor)
+        if reached == 0:
+            raise ValueError(f"n_components={n_components} parts no dissimilar pair. Raise it.")
+        if is_cut:
+            solution = replace(solution, objective=pull / reached, gap=np.nan)
+        return replace(solution, factor=self._components(factor / np.sqrt(reached), n_components))
+
+
+class FullProblem(_Problem):
+    _is_diagonal = False
+
+    def __init__(
+        self,
+        X: Samples,
+        scales: Array,
+        similar: WeightedPairs,
+        dissimilar: WeightedPairs,
+        settings: Settings,
+        workers: Workers,
+    ) -> None:
+        n_pairs = len(dissimilar.pairs)
+        stores = n_pairs <= 3 * X.shape[0] and n_pairs * min(X.shape) <= BLOCK_ENTRIES
+        if not stores:
+            dissimilar = dissimilar.where(np.argsort(dissimilar.pairs[:, 0]))
+        super().__init__(dissimilar, settings)
+        self._frame = frame = Frame(X, scales, workers)
+        self._workers, pairs = workers, self._dissimilar.pairs
+        self._differences = dense(differences(frame.rows, pairs)) if stores else None
+        self._scatter = pair_scatter(frame.rows, *similar, workers)
+        ones = np.ones(frame.n_dims)
+        lengths = DiagonalSpectrum(frame.rows, ones, pairs).measure(ones) if self._share else ones
+        weight, precision = self._prior_terms(lengths, np.diag(self._scatter))
+        self._whitening = whiten((1 - self._share) * self._scatter, weight, precision)
+        self._precision = self._whitening.precision
+        groups = free_groups(frame, self._whitening.free)
+        if groups is not None and (groups.labels[pairs[:, 0]] != groups.labels[pairs[:, 1]]).any():
+            self._free_solution = groups.factor
+        else:
+            self._spectrum = self._spectrum_in(self._whitening.basis)
+
+    def _spectrum_in(self, basis: Array) -> Spectrum:
+        if self._differences is not None:
+            return StoredSpectrum(basis.T @ self._differences.T)
+        points = make_points(self._frame.rows, basis, self._workers)
+        return IndexedSpectrum(points, PairList.from_sorted(self._dissimilar.pairs, points.n_rows))
+
+    def _whitened_differences(self) -> Array:
+        return differences(self._frame.rows, self._dissimilar.pairs) @ self._whitening.basis
+
+    def _whitened_matrix(self, components: Array) -> Array:
+        factor = self._frame.from_features(components) @ self._whitening.inverse
+        return factor.T @ factor
+
+    def _unwhitened(self, factor: Array) -> Array:
+        return factor @ self._whitening.basis.T
+
+    def _leading(self, factor: Array, n_components: int) -> tuple[Array, bool]:
+        return self._frame.leading_rows(factor, n_components)
+
+    def _pull_and_spread(self, factor: Array) -> tuple[float, float]:
+        distances = self._spectrum_in(factor.T).measure(np.eye(len(factor)))
+        return float(np.vdot(factor @ self._scatter, factor)), self._spread(distances)
+
+    def _components(self, factor: Array, n_components: int) -> Array:
+        return self._frame.components(factor, n_components)
+
+
+class DiagonalProblem(_Problem):
+    """Factors are vectors, with one weight for each feature that varies."""
+
+    _is_diagonal = True
+
+    def __init__(
+        self,
+        X: Samples,
+        scales: Array,
+        similar: WeightedPairs,
+        dissimilar: WeightedPairs,
+        settings: Settings,
+        workers: Workers,
+    ) -> None:
+        super().__init__(dissimilar, settings)
+        self._n_features, self._kept = X.shape[1], np.flatnonzero(scales)
+        self._X = X[:, self._kept] if sparse.issparse(X) else X.take(self._kept, axis=1)
+        scales = scales[self._kept]
+        ones = np.ones(len(scales))
+        self._unscaled = DiagonalSpectrum(self._X, ones, dissimilar.pairs)
+        self._pulls = DiagonalSpectrum(self._X, ones, similar.pairs).scatter(similar.weights)
+        variances = self._pulls * scales**2
+        weight, precision = self._prior_terms(self._unscaled.measure(scales), variances)
+        costs = (1 - self._share) * variances + weight * precision
+        is_free = (costs == 0) & (self._unscaled.scatter(dissimilar.weights) > 0)
+        if is_free.any():
+            self._free_solution = scales * is_free
+        costs[costs == 0] = 1  # no pair differs in these features, so any cost will do
+        self._basis, self._precision = scales / np.sqrt(costs), precision / costs
+        self._spectrum = DiagonalSpectrum(self._X, self._basis, dissimilar.pairs)
+
+    def _whitened_differences(self) -> Array:
+        return dense(differences(self._X, self._dissimilar.pairs)) * self._basis
+
+    def _whitened_matrix(self, components: Array) -> Array:
+        return (components[:, self._kept] ** 2).sum(axis=0) / self._basis**2
+
+    def _unwhitened(self, factor: Array) -> Array:
+        return factor * self._basis
+
+    def _ranking(self, factor: Array) -> Array:
+        return np.argsort(-(factor**2) * feature_variances(self._X), kind="stable")
+
+    def _leading(self, factor: Array, n_components: int) -> tuple[Array, bool]:
+        kept = factor.copy()
+        kept[self._ranking(factor)[n_components:]] = 0
+        return kept, bool((kept != factor).any())
+
+    def _pull_and_spread(self, factor: Array) -> tuple[float, float]:
+        return float(self._pulls @ factor**2), self._spread(self._unscaled.measure(factor))
+
+    def _components(self, factor: Array, n_components: int) -> Array:
+        components = np.zeros((n_components, self._n_features))
+        if n_components == self._n_features:
+            components[self._kept, self._kept] = factor
+        else:
+            chosen = self._ranking(factor)[:n_components]
+            components[np.arange(len(chosen)), self._kept[chosen]] = factor[chosen]
+        return components

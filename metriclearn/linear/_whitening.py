@@ -1,0 +1,68 @@
+"""Coordinates in which the linear part of an objective is a trace."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from metriclearn._linalg import principal_axes
+from metriclearn._threads import Workers
+from metriclearn._typing import Array
+from metriclearn.distances._neighbors import own_rows, search_neighbors
+from metriclearn.linear._frame import Frame
+
+
+class Whitening(NamedTuple):
+    basis: Array  # whitened points are frame.rows @ basis
+    inverse: Array  # a map of the frame, times this, is a map of whitened points
+    precision: Array  # the diagonal of the inverse prior matrix, whitened
+    free: Array  # columns along which the scatter vanishes, so that stretching costs nothing
+
+
+def whiten(scatter: Array, alpha: float, prior_precision: float) -> Whitening:
+    """Turn ``scatter + alpha * prior_precision * I`` into the identity, on its range."""
+    if alpha:
+        values, vectors = principal_axes(scatter)
+        values = np.maximum(values, 0) + alpha * prior_precision
+        roots = np.sqrt(values)
+        return Whitening(vectors / roots, vectors * roots, prior_precision / values, vectors[:, :0])
+    # A unit diagonal keeps a feature that barely varies within classes out of the null space.
+    deviations = np.sqrt(np.diag(scatter))[:, None]
+    is_zero = deviations <= 1e-13 * deviations.max()
+    deviations = np.where(is_zero, deviations.max() or 1.0, deviations)
+    values, vectors = principal_axes(scatter / (deviations * deviations.T))
+    kept = values > 1e-12 * values[0]
+    roots = np.sqrt(values[kept])
+    free = vectors[:, ~kept] / deviations
+    return Whitening(
+        vectors[:, kept] / deviations / roots,
+        vectors[:, kept] * deviations * roots,
+        np.zeros(len(roots)),
+        free / np.linalg.norm(free, axis=0),
+    )
+
+
+class FreeGroups(NamedTuple):
+    """Rows that the free directions cannot tell apart share a label."""
+
+    labels: Array
+    factor: Array  # a map of the frame that puts different groups at least 1 apart
+
+
+def free_groups(frame: Frame, free: Array) -> FreeGroups | None:
+    """Return None if the rows do not vary along the free directions."""
+    if free.shape[1] == 0:
+        return None
+    generator = np.random.default_rng(0)
+    # Distinct points almost never meet on three random lines, and sorting a line is cheap.
+    lines = frame.rows @ (free @ generator.standard_normal((free.shape[1], 3)))
+    resolution = 1e-5 * np.sqrt(np.trace(frame.covariance) / frame.n_dims)
+    runs = np.zeros(lines.shape, np.intp)
+    for line, run in zip(lines.T, runs.T, strict=True):
+        order = np.argsort(line)
+        run[order[1:]] = np.cumsum(np.diff(line[order]) > resolution)
+    _, members, labels = np.unique(runs, axis=0, return_index=True, return_inverse=True)
+    if len(members) == 1:
+        return None
+    centres = frame.rows[members] @ free
+    gaps, _ = search_neighbors(centres, centres, 1, own_rows(len(centres)), Workers())
+    return FreeGroups(labels.ravel(), free.T / np.sqrt(gaps.min()))

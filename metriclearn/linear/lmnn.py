@@ -1,0 +1,176 @@
+"""Large margin nearest neighbour."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from metriclearn._progress import progress_bar
+from metriclearn._threads import start_workers
+from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import (
+    check_count,
+    check_indices,
+    check_number,
+    check_option,
+    check_weights,
+    encode_labels,
+    unchanged_on_error,
+)
+from metriclearn.base import ConvexLearner
+from metriclearn.constraints._classes import group_by_class, order_by_content
+from metriclearn.constraints._targets import check_class_sizes, find_targets
+from metriclearn.distances._pair_list import PairList
+from metriclearn.linear._frame import Frame
+from metriclearn.linear._lmnn_pass import Labelled, Listed, PassSolver
+from metriclearn.linear._prior import PRIORS, prior_scales
+from metriclearn.solvers.solution import History, Solution
+
+SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
+
+
+class LMNN(ConvexLearner):
+    """DOC"""
+
+    def __init__(
+        self,
+        n_neighbors: int = 3,
+        *,
+        margin: float = 1.0,
+        push_weight: float = 0.5,
+        alpha: float = 1.0,
+        prior: str = "auto",
+        n_passes: int = 3,
+        n_components: int | None = None,
+        solver: str = "auto",
+        tol: float = 1e-2,
+        max_iter: int = 10_000,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.margin = margin
+        self.push_weight = push_weight
+        self.alpha = alpha
+        self.prior = prior
+        self.n_passes = n_passes
+        self.n_components = n_components
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _check_parameters(self) -> None:
+        check_count("n_neighbors", self.n_neighbors)
+        check_number("margin", self.margin)
+        check_number("push_weight", self.push_weight, high=1)
+        check_number("alpha", self.alpha, allow_low=True)
+        check_option("prior", self.prior, PRIORS)
+        check_count("n_passes", self.n_passes)
+        check_option("solver", self.solver, SOLVERS)
+        self._check_solver_parameters()
+
+    def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
+        """Learn from class labels.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+
+        Returns
+        -------
+        self
+        """
+        with unchanged_on_error(self):
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
+            classes = group_by_class(encode_labels(y, X.shape[0])[1], order_by_content(X))
+            check_class_sizes(classes, self.n_neighbors)
+            X = X[classes.order]
+            with self._pass_solver(X, n_components) as solver:
+                frame, solutions = solver.frame, []
+                starts = self._warm_starts(frame)
+                # The published problem takes its targets in the features' own units.
+                space = frame.rows if self.alpha else X
+                for index in range(self.n_passes):
+                    targets = find_targets(space, classes, self.n_neighbors, solver.workers)
+                    start = solutions[-1].factor if solutions else None
+                    start = starts[index] if index < len(starts) else start
+                    solutions.append(solver.solve(Labelled(targets, classes), start, self.tol))
+                    if index + 1 < self.n_passes:
+                        space = frame.rows @ solutions[-1].factor.T
+                self._finish(solver, solutions)
+        return self
+
+    def fit_triplets(
+        self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Learn from triplets, in one pass.
+
+        Each distinct pair of anchor and positive is pulled once, as a target. Each triplet adds
+        its hinge times its weight. Listing every triplet of :meth:`fit` gives the same problem.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        triplets : array-like of int, of shape (m, 3)
+            Row indices into X: anchor, positive, negative.
+        sample_weight : array-like of shape (m,), optional
+            A weight of 0 drops a triplet, and a weight of 2 repeats it.
+
+        Returns
+        -------
+        self
+        """
+        with unchanged_on_error(self):
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
+            listed = check_indices("triplets", triplets, 3, X.shape[0])
+            weights = check_weights(sample_weight, len(listed))
+            used, listed = np.unique(listed[weights > 0].ravel(), return_inverse=True)
+            listed, copies = np.unique(listed.reshape(-1, 3), axis=0, return_inverse=True)
+            weights = np.bincount(copies.ravel(), weights[weights > 0])
+            targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), len(used))
+            with self._pass_solver(X[used], n_components) as solver:
+                starts = self._warm_starts(solver.frame)
+                start = starts[-1] if starts else None
+                self._finish(solver, [solver.solve(Listed(targets, listed, weights), start, self.tol)])
+        return self
+
+    @contextmanager
+    def _pass_solver(self, X: Samples, n_components: int) -> Iterator[PassSolver]:
+        with start_workers(self.n_jobs) as workers, progress_bar("LMNN", self.verbose) as show:
+            history = History(show)
+            yield PassSolver(
+                Frame(X, prior_scales(X, self.prior if self.alpha else "diagonal"), workers),
+                n_components,
+                float(self.margin),
+                float(self.push_weight),
+                float(self.alpha),
+                self.solver,
+                self.max_iter,
+                workers,
+                history,
+            )
+
+    def _warm_starts(self, frame: Frame) -> list[Array]:
+        """Each pass starts from where the same pass of the last fit ended."""
+        if not self._starts_warm():
+            return []
+        return [frame.from_features(rows) for rows in [*self._earlier_passes, self.components_]]
+
+    def _finish(self, solver: PassSolver, solutions: list[Solution]) -> None:
+        *earlier, last = solutions
+        self._earlier_passes = [solver.frame.to_features(solution.factor) for solution in earlier]
+        components = solver.frame.components(last.factor, solver.n_components)
+        self._store(components, last, solver.history)

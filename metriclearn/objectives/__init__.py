@@ -1,0 +1,1 @@
+"""Values, gradients and lower bounds, in whitened coordinates. They know no solver."""

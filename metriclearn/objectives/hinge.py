@@ -1,0 +1,98 @@
+"""The push term of LMNN: a sum of hinges over triplets, given by labels or by a list."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from metriclearn._typing import Array
+from metriclearn.distances._pair_list import PairList
+from metriclearn.distances._points import Points
+
+
+class HingeSums(NamedTuple):
+    exact: float
+    rounded: float
+    slopes: float  # of the rounded hinges
+    gradient: Array  # of the rounded sum, by the matrix
+
+
+class Hinge(Protocol):
+    """Sums ``[margin + d(anchor, target) - d(anchor, impostor)]₊`` over a working set.
+
+    Rounding replaces the corner by a parabola on ``[-width / 2, width / 2]``. Centred like this,
+    it opens a quarter of the duality gap that rounding one side would, at the same curvature.
+    """
+
+    margin: float
+    least_weight: float
+    points: Points
+
+    def renew(self, factor: Array, width: float) -> float | None:
+        """Choose the working set. Return the exact sum over all triplets, if that came free."""
+
+    def widen(self) -> None:
+        """Make later working sets larger."""
+
+    def total(self, factor: Array) -> float:
+        """The exact sum over all triplets, whatever it costs."""
+
+    def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        """Sum over the working set."""
+
+    def by_margin(self, factor: Array) -> Callable[[float], float]:
+        """A cheap estimate of the total as a function of the margin."""
+
+    def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
+        """Triplets that are violated or nearly so, their weights, and their hinges' arguments."""
+
+
+class ListedHinge:
+    """The working set is the whole list."""
+
+    def __init__(self, points: Points, triplets: Array, weights: Array, margin: float) -> None:
+        self.points, self.margin = points, margin
+        self._triplets, self._weights = triplets, weights
+        self.least_weight = float(weights.min(initial=np.inf))
+        keys = triplets[:, :1] * points.n_rows + triplets[:, 1:]
+        distinct, positions = np.unique(keys.ravel(), return_inverse=True)
+        self._target_pair, self._impostor_pair = positions.reshape(-1, 2).T
+        pairs = np.column_stack(np.divmod(distinct, points.n_rows))
+        self._pairs = PairList.from_sorted(pairs, points.n_rows)
+
+    def _shortfalls(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
+        distances = self.points.measure(factor, self._pairs, dtype)
+        return distances[self._target_pair] - distances[self._impostor_pair]
+
+    def renew(self, factor: Array, width: float) -> float:
+        return self.total(factor)
+
+    def widen(self) -> None:
+        """Nothing is left to add."""
+
+    def total(self, factor: Array) -> float:
+        return self.by_margin(factor)(self.margin)
+
+    def by_margin(self, factor: Array) -> Callable[[float], float]:
+        shortfalls = self._shortfalls(factor)
+        return lambda margin: float(self._weights @ np.maximum(margin + shortfalls, 0))
+
+    def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        excess = self.margin + self._shortfalls(factor, dtype)
+        slopes = np.clip(0.5 + excess / width, 0, 1)
+        weighted = self._weights * slopes
+        n_pairs = len(self._pairs.partners)
+        pair_weights = np.bincount(self._target_pair, weighted, n_pairs)
+        pair_weights -= np.bincount(self._impostor_pair, weighted, n_pairs)
+        return HingeSums(
+            float(self._weights @ np.maximum(excess, 0)),
+            float(weighted @ (excess + 0.5 * width * (1 - slopes))),
+            float(weighted.sum()),
+            self.points.scatter_of(self._pairs, pair_weights, dtype),
+        )
+
+    def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
+        excess = self.margin + self._shortfalls(factor)
+        near = excess > -width / 2
+        return self._triplets[near], self._weights[near], excess[near]

@@ -1,0 +1,150 @@
+"""The hinge over every row, each of its targets and every row of another class."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from metriclearn._kernels.hinge import hinge_slopes
+from metriclearn._linalg import principal_axes, squared_norms
+from metriclearn._typing import Array
+from metriclearn.constraints._impostors import ImpostorSearch, farthest_target
+from metriclearn.distances._pair_list import PairList
+from metriclearn.distances._points import Points
+from metriclearn.distances._sieve import cheapest_bound
+from metriclearn.objectives.hinge import HingeSums
+
+# A stored pair takes 4 bytes. Past this many per row, or in all, impostors are not stored.
+MOST_PAIRS_PER_ROW = 256
+MOST_PAIRS_IF_FEW_ROWS = 2**23
+
+
+class ImpostorHinge:
+    """A :class:`Hinge` whose working set holds the impostors near the last ``renew``.
+
+    Rows must be grouped by class. Rows in different ``groups`` are never impostors of each other.
+    """
+
+    least_weight = 1.0
+
+    def __init__(
+        self,
+        points: Points,
+        covariance: Array,
+        class_ranges: Array,
+        targets: PairList,
+        margin: float,
+        groups: Array | None = None,
+    ) -> None:
+        self.points, self.margin = points, margin
+        self._covariance, self._class_ranges, self._groups = covariance, class_ranges, groups
+        self._targets, self._n_targets = targets, np.diff(targets.starts)
+        self._slack = 0.1
+        self._allowance = 32
+        self._most = max(MOST_PAIRS_PER_ROW, MOST_PAIRS_IF_FEW_ROWS // points.n_rows)
+        # None means that impostors are too many to store, and are found again at each evaluation.
+        self._stored: list[PairList] | None = None
+
+    def _search(self, factor: Array, width: float, slack: float) -> tuple[Array, Array, ImpostorSearch]:
+        """Return the projected rows, the radius in which each has violations, and a search."""
+        # With few pairs or columns, a search is over before a cheaper bound could be planned.
+        is_costly = len(factor) > 24 and self.points.n_rows**2 * len(factor) > 4e8
+        if is_costly:
+            factor = principal_axes(factor @ self._covariance @ factor.T)[1].T @ factor
+        projected = self.points.project(factor)
+        to_targets = self.points.workers.map(
+            lambda rows: self._targets.part(rows).squared_distances(projected), self.points.blocks
+        )
+        reach = self.margin + farthest_target(self._targets, np.concatenate(to_targets))
+        radii = reach * (1 + slack) + width / 2
+        searched, n_leading = projected, len(factor)
+        if self._groups is not None:
+            searched = np.column_stack([self._groups * np.sqrt(2 * radii.max()), projected])
+            n_leading += 1
+        if is_costly:
+            n_leading = cheapest_bound(searched[:, :n_leading], radii, self._class_ranges)
+        search = ImpostorSearch(searched, self._class_ranges, self._targets, radii, n_leading)
+        return projected, reach, search
+
+    def _weigh(self, pairs: PairList, projected: Array, width: float) -> tuple[Array, Array]:
+        distances = pairs.squared_distances(projected)
+        weights = np.empty_like(distances)
+        n_targets = self._n_targets[pairs.rows]
+        sums = hinge_slopes(distances, pairs.starts, n_targets, self.margin, width, weights)
+        return np.array(sums), weights
+
+    def _exact_sum(self, projected: Array, pairs_of: Callable[[int], Iterable[PairList]]) -> float:
+        def add_up(block: int) -> float:
+            return sum(self._weigh(pairs, projected, self.margin)[0][0] for pairs in pairs_of(block))
+
+        return float(sum(self.points.workers.map(add_up, range(len(self.points.blocks)))))
+
+    def renew(self, factor: Array, width: float) -> float | None:
+        projected, reach, search = self._search(factor, width, self._slack)
+        self._stored = None
+        pairs, is_complete = search.nearest(self._allowance, reach, self.points.workers)
+        if not is_complete and self._allowance == self._most:
+            return self.total(factor)
+        self._stored = stored = [pairs.part(rows) for rows in self.points.blocks]
+        if is_complete:
+            return self._exact_sum(projected, lambda block: [stored[block]])
+        self._allowance = min(2 * self._allowance, self._most)
+        return None
+
+    def widen(self) -> None:
+        self._slack = min(1.5 * self._slack, 1.0)
+        self._allowance = min(2 * self._allowance, self._most)
+
+    def total(self, factor: Array) -> float:
+        projected, _, search = self._search(factor, 0, 0)
+        return self._exact_sum(projected, lambda block: search.stream(self.points.blocks[block]))
+
+    def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        stored, blocks = self._stored, self.points.blocks
+        if stored is None:
+            projected, _, search = self._search(factor, width, 0)
+        else:
+            projected = self.points.project(factor, dtype)
+        sums = np.zeros((len(blocks), 3))
+
+        def weighted_pairs(block: int) -> Iterator[tuple[PairList, Array]]:
+            for pairs in search.stream(blocks[block]) if stored is None else [stored[block]]:
+                part, weights = self._weigh(pairs, projected, width)
+                sums[block] += part
+                yield pairs, weights
+
+        gradient = self.points.scatter(weighted_pairs, dtype)
+        exact, rounded, slopes = sums.sum(axis=0)
+        return HingeSums(exact, rounded, slopes, gradient)
+
+    def by_margin(self, factor: Array) -> Callable[[float], float]:
+        projected = self.points.project(factor)
+        n_rows, generator = len(projected), np.random.default_rng(0)
+        owners, targets = self._targets.to_array().T
+        drawn = generator.choice(len(owners), min(len(owners), 192), replace=False)
+        others = generator.choice(n_rows, min(n_rows, 768), replace=False)
+        anchors, rivals = projected[owners[drawn]], projected[others]
+        lead = squared_norms(anchors - projected[targets[drawn]]) - squared_norms(anchors)
+        shortfalls = 2 * anchors @ rivals.T + lead[:, None] - squared_norms(rivals)
+        class_starts = self._class_ranges[:, 0]
+        counted = class_starts[owners[drawn], None] != class_starts[others]
+        if self._groups is not None:
+            counted &= self._groups[owners[drawn], None] == self._groups[others]
+        share = len(drawn) / len(owners) * len(others) / n_rows
+        shortfalls = shortfalls[counted]
+        return lambda margin: float(np.sum(margin + shortfalls[shortfalls > -margin])) / share
+
+    def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
+        projected, reach, search = self._search(factor, width, 0)
+        pairs, _ = search.nearest(self._allowance, reach, self.points.workers)
+        distances = pairs.squared_distances(projected)
+        found, excesses = [], []
+        for row, split in enumerate(pairs.starts[:-1] + self._n_targets):
+            targets, impostors = slice(pairs.starts[row], split), slice(split, pairs.starts[row + 1])
+            excess = self.margin + distances[targets, None] - distances[impostors]
+            target, impostor = np.nonzero(excess > -width / 2)
+            chosen = pairs.partners[targets][target], pairs.partners[impostors][impostor]
+            found.append(np.column_stack([np.full(len(target), row), *chosen]))
+            excesses.append(excess[target, impostor])
+        triplets = np.vstack(found)
+        return triplets, np.ones(len(triplets)), np.concatenate(excesses)

@@ -1,0 +1,1 @@
+"""Optimisers that return a ``Solution``. They know no estimator."""

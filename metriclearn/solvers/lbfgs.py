@@ -1,0 +1,111 @@
+"""L-BFGS on the factor L of a matrix M = LᵀL."""
+
+from typing import Any, Protocol
+
+import numpy as np
+from scipy.linalg.blas import dtrsv
+
+from metriclearn._linalg import cholesky, cholesky_inverse
+from metriclearn._typing import Array
+
+
+class FactorObjective(Protocol):
+    """Its points have a ``factor`` and a ``value``."""
+
+    def evaluate(self, factor: Array) -> Any: ...
+    def factor_gradient(self, point: Any) -> Array: ...
+
+
+class LBFGS:
+    """Minimises f(L), keeping its memory while the objective is refined between steps.
+
+    Curvature along a row of L grows with that row's length. The preconditioner (L Lᵀ + cI)⁻¹
+    undoes this, so the rows that are dying out, on which the dual bound waits, converge too.
+    """
+
+    def __init__(self, objective: FactorObjective, shape: tuple[int, ...]) -> None:
+        self._objective = objective
+        size = int(np.prod(shape))
+        capacity = int(np.clip(50_000 // size, 5, 50))
+        self._moves, self._changes = np.zeros((2, capacity, size))
+        self._products = np.zeros((capacity, capacity))
+        self._slots: list[int] = []  # oldest first
+        self._preconditioner = np.empty(0)
+        self._n_steps = 0
+        self._point: Any = None
+        self._gradient = np.empty(0)
+
+    def _precondition(self, flat: Array) -> Array:
+        return (self._preconditioner @ flat.reshape(len(self._preconditioner), -1)).ravel()
+
+    def _renew_preconditioner(self, factor: Array) -> None:
+        gram = factor @ factor.T
+        gram /= max(np.trace(gram) / len(gram), np.finfo(float).tiny)
+        upper = cholesky(gram + 0.4 * np.eye(len(gram)))
+        assert upper is not None
+        self._preconditioner = cholesky_inverse(upper)
+
+    def _direction(self, factor: Array, gradient: Array) -> Array:
+        """The two-loop recursion, written as triangular solves to spare Python the loops."""
+        if not self._slots:
+            direction = self._precondition(gradient)
+            return -0.2 * np.linalg.norm(factor) / np.linalg.norm(direction) * direction
+        slots, newest = self._slots, self._slots[-1]
+        moves, changes = self._moves[: len(slots)], self._changes[: len(slots)]
+        products = self._products[slots][:, slots]
+        first, second = np.empty((2, len(slots)))
+        first[slots] = dtrsv(products, (moves @ gradient)[slots])
+        direction = self._precondition(gradient - first @ changes)
+        direction *= products[-1, -1] / (changes[newest] @ self._precondition(changes[newest]))
+        residual = np.diag(products) * first[slots] - (changes @ direction)[slots]
+        second[slots] = dtrsv(products, residual, trans=1)
+        return -(direction + second @ moves)
+
+    def _remember(self, move: Array, change: Array) -> None:
+        if move @ change <= 1e-12 * np.linalg.norm(move) * np.linalg.norm(change):
+            return
+        slot = self._slots.pop(0) if len(self._slots) == len(self._moves) else len(self._slots)
+        self._slots.append(slot)
+        self._moves[slot], self._changes[slot] = move, change
+        self._products[:, slot] = self._moves @ change
+
+    def _line_search(self, start: Any, direction: Array, slope: float) -> tuple[Any, Array] | None:
+        """Find a step that meets the weak Wolfe conditions, or at least lowers the value."""
+        accepted, length, too_short, too_long = None, 1.0, 0.0, np.inf
+        for _ in range(30):
+            point = self._objective.evaluate(start.factor + length * direction)
+            rise = point.value - start.value
+            if rise <= 1e-4 * length * slope:
+                accepted = point, self._objective.factor_gradient(point).ravel()
+                if accepted[1] @ direction.ravel() >= 0.95 * slope:
+                    break
+                too_short = length
+                length = min(3 * length, (length + too_long) / 2)
+            else:
+                too_long = length
+                parabola = -slope * length / (2 * (rise - slope * length))
+                length = too_short + (length - too_short) * float(np.clip(parabola, 0.1, 0.5))
+            if too_long < np.inf and -slope * (too_long - too_short) < 1e-15 * abs(start.value):
+                break
+        return accepted
+
+    def step(self, point: Any) -> Any | None:
+        """Return a point of lower value, or None if rounding error hides every one."""
+        if point is not self._point:
+            self._point, self._gradient = point, self._objective.factor_gradient(point).ravel()
+        if not self._gradient.any():
+            return None
+        if self._n_steps % 3 == 0:
+            self._renew_preconditioner(point.factor)
+        self._n_steps += 1
+        direction = self._direction(point.factor, self._gradient)
+        slope = float(direction @ self._gradient)
+        found = None
+        if slope < 0:
+            found = self._line_search(point, direction.reshape(point.factor.shape), slope)
+        if found is None:
+            self._slots.clear()
+            return None
+        self._remember((found[0].factor - point.factor).ravel(), found[1] - self._gradient)
+        self._point, self._gradient = found
+        return self._point

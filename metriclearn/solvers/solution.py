@@ -1,0 +1,50 @@
+"""The result that every solver returns, and the log that it keeps on the way."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from metriclearn._typing import Array
+
+
+def relative_gap(objective: float, bound: float) -> float:
+    return max(0.0, 1 - bound / objective) if objective > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class Solution:
+    factor: Array
+    objective: float
+    gap: float  # NaN where the problem is not convex
+    converged: bool
+    n_iter: int
+
+
+class History:
+    """One record for each time that the objective over every constraint was known."""
+
+    def __init__(self, show: Callable[[int, float, float], None]) -> None:
+        self.records: list[dict[str, float]] = []
+        self.n_iter = 0
+        self._show, self._started, self._pass = show, time.perf_counter(), 1
+
+    def record(self, n_iter: int, objective: float, gap: float) -> None:
+        """``n_iter`` counts from the start of the current solver."""
+        self.records.append(
+            {
+                "pass": self._pass,
+                "iteration": self.n_iter + n_iter,
+                "seconds": time.perf_counter() - self._started,
+                "objective": float(objective),
+                "duality_gap": float(gap),
+            }
+        )
+        self._show(self.n_iter + n_iter, objective, gap)
+
+    def skip(self, n_iter: int) -> None:
+        """Count the iterations of a solver that has finished."""
+        self.n_iter += n_iter
+
+    def end_pass(self, n_iter: int) -> None:
+        self.skip(n_iter)
+        self._pass += 1
