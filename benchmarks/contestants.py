@@ -93,7 +93,9 @@ def mlpack_lmnn() -> Fit:
     import mlpack
 
     def fit(data: Data) -> dict[str, Any]:
-        found = mlpack.lmnn(input_=data["X"].copy(), labels=data["y"].copy(), k=3, optimizer="lbfgs")
+        found = mlpack.lmnn(
+            input_=data["X"].copy(), labels=data["y"].copy(), k=3, optimizer="lbfgs"
+        )
         return {"L": found["output"].T}
 
     return fit

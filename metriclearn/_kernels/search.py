@@ -70,7 +70,9 @@ def _replace_top(found: Array, distances: Array, row: int, index: int, value: fl
         child = 2 * slot + 1
         if child + 1 < size:
             left, right = distances[row, child], distances[row, child + 1]
-            child += (right > left) | ((right == left) & (found[row, child + 1] > found[row, child]))
+            child += (right > left) | (
+                (right == left) & (found[row, child + 1] > found[row, child])
+            )
         if distances[row, child] <= value:
             break
         found[row, slot] = found[row, child]

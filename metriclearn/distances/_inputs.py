@@ -34,7 +34,9 @@ def check_operands(
     Where ``second`` is None, both are the same object.
     """
     given = [first] if second is None else [first, second]
-    sets = [check_array(rows, accept_sparse="csr", dtype=[np.float64, np.float32]) for rows in given]
+    sets = [
+        check_array(rows, accept_sparse="csr", dtype=[np.float64, np.float32]) for rows in given
+    ]
     if sets[0].shape[1] != sets[-1].shape[1]:
         raise ValueError(
             f"The two sets of rows have {sets[0].shape[1]} and {sets[-1].shape[1]} features."
@@ -46,4 +48,9 @@ def check_operands(
         factor = _factor(matrix, sets[0].shape[1])
         centre = 0 if any(map(sparse.issparse, sets)) else sets[0].mean(axis=0, dtype=np.float64)
         sets = [(rows - centre) @ factor.T for rows in sets]
+    largest = max(max(float(rows.max()), -float(rows.min())) for rows in sets)
+    if largest > np.sqrt(float(np.finfo(sets[0].dtype).max) / (16 * sets[0].shape[1])):
+        raise ValueError(
+            f"Squared distances would overflow {sets[0].dtype}. Scale the features down."
+        )
     return sets[0], sets[-1], dtype

@@ -102,6 +102,4 @@ def nearest_neighbors(
     skipped = own_rows(n_queries) if queries is None else np.zeros((n_queries, 2), np.intp)
     with start_workers(n_jobs) as workers:
         squares, indices = search_neighbors(references, asked, n_neighbors, skipped, workers)
-    if np.isinf(squares).any():
-        raise ValueError("Squared distances overflow float64. Scale the features down.")
     return np.sqrt(squares).astype(dtype, copy=False), indices

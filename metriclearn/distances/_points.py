@@ -85,7 +85,9 @@ class _DensePoints(Points):
     def measure(self, factor: Array, pairs: PairList, dtype: DTypeLike = np.float64) -> Array:
         projected = self.project(factor, dtype)
         return np.concatenate(
-            self.workers.map(lambda rows: pairs.part(rows).squared_distances(projected), self.blocks)
+            self.workers.map(
+                lambda rows: pairs.part(rows).squared_distances(projected), self.blocks
+            )
         )
 
     def scatter(self, weighted_pairs: WeightedPairs, dtype: DTypeLike = np.float64) -> Array:

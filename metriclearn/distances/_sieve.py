@@ -54,7 +54,9 @@ class Sieve:
         self._total_half_norm = 0.0
         for group in row_blocks(n_tiles, 8):
             rows = np.zeros(((group.stop - group.start) * width, self._n_leading + 1), self._dtype)
-            points, half_norms = self._standardise(leading[group.start * width : group.stop * width])
+            points, half_norms = self._standardise(
+                leading[group.start * width : group.stop * width]
+            )
             rows[: len(points), :-1] = points
             rows[: len(points), -1] = -half_norms
             self._tiles[group] = rows.reshape(-1, width, rows.shape[1]).transpose(0, 2, 1)

@@ -124,7 +124,9 @@ class PassSolver:
         """The objective of any map of the frame, without a prior."""
         points = make_points(self.frame.rows, factor.T, self.workers)
         identity = np.eye(len(factor))
-        hinge = supervision.hinge(points, factor @ self.frame.covariance @ factor.T, self.margin, None)
+        hinge = supervision.hinge(
+            points, factor @ self.frame.covariance @ factor.T, self.margin, None
+        )
         assert hinge is not None
         pull = points.measure(identity, supervision.targets).sum()
         return (1 - self.push_weight) * pull + self.push_weight * hinge.total(identity)
@@ -148,7 +150,9 @@ class PassSolver:
         if on_factor:
             return minimise_in_rounds(objective, LBFGS(objective, first.shape), first, *limits)
         if self.solver == "cvxpy":
-            solution = minimise_by_cuts(objective, self._conic_solver(objective, whitening), first, *limits)
+            solution = minimise_by_cuts(
+                objective, self._conic_solver(objective, whitening), first, *limits
+            )
         else:
             solution = minimise_in_rounds(objective, ProjectedGradient(objective), first, *limits)
         if rank == n_dims:
@@ -158,7 +162,9 @@ class PassSolver:
         first = _starting_factor(solution.factor, covariance, rank, size)
         return minimise_in_rounds(objective, LBFGS(objective, first.shape), first, *limits)
 
-    def _conic_solver(self, objective: LargeMargin, whitening: Whitening) -> Callable[[Array, Array], tuple[Array, Array]]:
+    def _conic_solver(
+        self, objective: LargeMargin, whitening: Whitening
+    ) -> Callable[[Array, Array], tuple[Array, Array]]:
         def solve(triplets: Array, weights: Array) -> tuple[Array, Array]:
             check_size(len(triplets), whitening.basis.shape[1])
             to_targets, to_impostors = (

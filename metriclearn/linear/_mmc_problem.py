@@ -30,6 +30,10 @@ from metriclearn.solvers.descent import descend
 from metriclearn.solvers.projected_gradient import ProjectedGradient
 from metriclearn.solvers.solution import History, Solution, relative_gap
 
+# The prior's share of the numerator, per unit of alpha. At 1, it hides the correlations among
+# similar pairs long before the determinant has stopped the rank from collapsing.
+SHRINKAGE = 1 / 8
+
 
 class WeightedPairs(NamedTuple):
     pairs: Array
@@ -84,17 +88,25 @@ class _Problem(ABC):
         """The prior's weight in the numerator, and its precision, at which its spread is 1."""
         precision = self._spread(prior_distances) if self._share else 1.0
         # Where similar rows are all copies, they give the prior no scale of their own.
-        return self._share * float(variances.mean() / precision or 1.0), precision
+        return SHRINKAGE * self._settings.alpha * float(
+            variances.mean() or 1.0
+        ) / precision, precision
 
     def _minimise(self, start: Array | None, history: History) -> Solution:
         settings, weights = self._settings, self._dissimilar.weights
         n_dims = self._spectrum.n_dims
-        objective = Separation(self._spectrum, weights, settings.squared, self._share, self._precision)
+        objective = Separation(
+            self._spectrum, weights, settings.squared, self._share, self._precision
+        )
         identity = np.ones(n_dims) if self._is_diagonal else np.eye(n_dims)
         if settings.solver == "cvxpy":
             check_size(len(weights), n_dims, self._is_diagonal)
             matrix = solve_separation(
-                self._whitened_differences(), weights, settings.squared, self._is_diagonal, self._share
+                self._whitened_differences(),
+                weights,
+                settings.squared,
+                self._is_diagonal,
+                self._share,
             )
             point = objective.proximal_point(matrix, 1e-20)
             gap = relative_gap(point.exact, objective.floor(point))
@@ -153,7 +165,7 @@ class FullProblem(_Problem):
         ones = np.ones(frame.n_dims)
         lengths = DiagonalSpectrum(frame.rows, ones, pairs).measure(ones) if self._share else ones
         weight, precision = self._prior_terms(lengths, np.diag(self._scatter))
-        self._whitening = whiten((1 - self._share) * self._scatter, weight, precision)
+        self._whitening = whiten(self._scatter, weight, precision)
         self._precision = self._whitening.precision
         groups = free_groups(frame, self._whitening.free)
         if groups is not None and (groups.labels[pairs[:, 0]] != groups.labels[pairs[:, 1]]).any():
@@ -211,7 +223,7 @@ class DiagonalProblem(_Problem):
         self._pulls = DiagonalSpectrum(self._X, ones, similar.pairs).scatter(similar.weights)
         variances = self._pulls * scales**2
         weight, precision = self._prior_terms(self._unscaled.measure(scales), variances)
-        costs = (1 - self._share) * variances + weight * precision
+        costs = variances + weight * precision
         is_free = (costs == 0) & (self._unscaled.scatter(dissimilar.weights) > 0)
         if is_free.any():
             self._free_solution = scales * is_free

@@ -4,7 +4,10 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
+from metriclearn._threads import Workers
 from metriclearn._typing import Array, Samples
+from metriclearn.constraints._classes import ClassRanges
+from metriclearn.distances._neighbors import own_rows, search_neighbors
 
 PRIORS = ("auto", "diagonal", "isotropic")
 
@@ -27,13 +30,36 @@ def feature_variances(X: Samples) -> Array:
     return variances
 
 
-def prior_scales(X: Samples, prior: str) -> Array:
-    """The factor for each feature under which the prior is Euclidean. Constant features get 0."""
+def _strangers_among_neighbours(
+    X: Samples, scales: Array, classes: ClassRanges, workers: Workers
+) -> Array:
+    """For a sample of rows, how many of the three nearest other rows are of another class."""
+    n_rows, kept = X.shape[0], np.flatnonzero(scales)
+    scaled = (X if scales.all() else X[:, kept]) * scales[kept]
+    scaled = scaled.tocsr() if sparse.issparse(scaled) else scaled
+    asked = np.arange(0, n_rows, -(-n_rows // 600))
+    skipped = own_rows(n_rows)[asked]
+    _, nearest = search_neighbors(scaled, scaled[asked], min(3, n_rows - 1), skipped, workers)
+    class_starts = classes.of_each_row()[:, 0]
+    return (class_starts[nearest] != class_starts[asked, None]).sum(axis=1)
+
+
+def prior_scales(
+    X: Samples, prior: str, classes: ClassRanges | None, workers: Workers
+) -> tuple[Array, str]:
+    """The factor for each feature under which the prior is Euclidean, and the prior's kind.
+
+    Constant features get 0. Standardising suits mixed units, but among pixels or principal
+    components it makes the faint ones as loud as the rest. So "auto" keeps the given units where
+    they plainly put better neighbours together. The rows of X must be in ``classes.order``.
+    """
     variances = feature_variances(X)
     varies = variances > 0
-    units = variances[varies]
-    if prior == "isotropic":
-        units = np.full_like(units, units.mean())
-    scales = np.zeros_like(variances)
-    scales[varies] = 1 / np.sqrt(units)
-    return scales
+    diagonal = varies / np.sqrt(np.where(varies, variances, 1))
+    isotropic = varies / np.sqrt(variances[varies].mean())
+    if prior == "auto" and classes is not None:
+        gains = _strangers_among_neighbours(X, diagonal, classes, workers)
+        gains -= _strangers_among_neighbours(X, isotropic, classes, workers)
+        if gains.mean() > gains.std() / np.sqrt(len(gains)):
+            prior = "isotropic"
+    return (isotropic, prior) if prior == "isotropic" else (diagonal, "diagonal")

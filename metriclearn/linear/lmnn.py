@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from metriclearn._linalg import take_rows
 from metriclearn._progress import progress_bar
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array, Samples, SamplesLike
@@ -22,7 +23,7 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import ConvexLearner
-from metriclearn.constraints._classes import group_by_class, order_by_content
+from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
 from metriclearn.constraints._targets import check_class_sizes, find_targets
 from metriclearn.distances._pair_list import PairList
 from metriclearn.linear._frame import Frame
@@ -33,8 +34,8 @@ from metriclearn.solvers.solution import History, Solution
 SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
 
 
-class LMNN(ConvexLearner):
-    """DOC"""
+class BaseLMNN(ConvexLearner):
+    """What the transformer and the classifier share: the parameters, and learning from labels."""
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class LMNN(ConvexLearner):
         *,
         margin: float = 1.0,
         push_weight: float = 0.5,
-        alpha: float = 1.0,
+        alpha: float = 10.0,
         prior: str = "auto",
         n_passes: int = 3,
         n_components: int | None = None,
@@ -96,8 +97,8 @@ class LMNN(ConvexLearner):
             X, n_components = self._validate_training_samples(X)
             classes = group_by_class(encode_labels(y, X.shape[0])[1], order_by_content(X))
             check_class_sizes(classes, self.n_neighbors)
-            X = X[classes.order]
-            with self._pass_solver(X, n_components) as solver:
+            X = take_rows(X, classes.order)
+            with self._pass_solver(X, classes, n_components) as solver:
                 frame, solutions = solver.frame, []
                 starts = self._warm_starts(frame)
                 # The published problem takes its targets in the features' own units.
@@ -106,11 +107,126 @@ class LMNN(ConvexLearner):
                     targets = find_targets(space, classes, self.n_neighbors, solver.workers)
                     start = solutions[-1].factor if solutions else None
                     start = starts[index] if index < len(starts) else start
-                    solutions.append(solver.solve(Labelled(targets, classes), start, self.tol))
-                    if index + 1 < self.n_passes:
+                    is_last = index + 1 == self.n_passes
+                    # An earlier pass only has to rank neighbours.
+                    tol = self.tol if is_last else max(self.tol, min(10 * self.tol, 0.1))
+                    solutions.append(solver.solve(Labelled(targets, classes), start, tol))
+                    if not is_last:
                         space = frame.rows @ solutions[-1].factor.T
                 self._finish(solver, solutions)
         return self
+
+    @contextmanager
+    def _pass_solver(
+        self, X: Samples, classes: ClassRanges | None, n_components: int
+    ) -> Iterator[PassSolver]:
+        with start_workers(self.n_jobs) as workers, progress_bar("LMNN", self.verbose) as show:
+            history = History(show)
+            prior = self.prior if self.alpha else "diagonal"
+            scales, self.prior_ = prior_scales(X, prior, classes, workers)
+            yield PassSolver(
+                Frame(X, scales, workers),
+                n_components,
+                float(self.margin),
+                float(self.push_weight),
+                float(self.alpha),
+                self.solver,
+                self.max_iter,
+                workers,
+                history,
+            )
+
+    def _warm_starts(self, frame: Frame) -> list[Array]:
+        """Each pass starts from where the same pass of the last fit ended."""
+        if not self._starts_warm():
+            return []
+        return [frame.from_features(rows) for rows in [*self._earlier_passes, self.components_]]
+
+    def _finish(self, solver: PassSolver, solutions: list[Solution]) -> None:
+        *earlier, last = solutions
+        self._earlier_passes = [solver.frame.to_features(solution.factor) for solution in earlier]
+        components = solver.frame.components(last.factor, solver.n_components)
+        self._store(components, last, solver.history)
+
+
+class LMNN(BaseLMNN):
+    """Large margin nearest neighbour: a metric for k-NN, learned from labels or triplets.
+
+    With d(i, j) the squared distance under a positive semidefinite A, it minimises::
+
+        (1 - push_weight) Σ d(i, j)  +  push_weight Σ [margin + d(i, j) - d(i, l)]₊
+            +  alpha (tr(A A₀⁻¹) - log det(A A₀⁻¹) - n_features)
+
+    over each row i, its target neighbours j and every row l of another class.
+    ``alpha=0, n_passes=1`` is the problem of Weinberger and Saul (2009). See :doc:`/lmnn`.
+
+    Parameters
+    ----------
+    n_neighbors : int, default=3
+        Target neighbours of each row.
+    margin : float, default=1.0
+        How far impostors must stay beyond the targets, in squared distance. Under the prior, the
+        mean target is 1 away. With ``alpha=0`` the margin only scales the metric.
+    push_weight : float, default=0.5
+        The weight of the impostors against that of the targets, strictly between 0 and 1.
+    alpha : float, default=10.0
+        The strength of the pull towards the prior A₀, which keeps A at full rank.
+    prior : {"auto", "diagonal", "isotropic"}, default="auto"
+        A₀ is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on
+        the training labels.
+    n_passes : int, default=3
+        The first pass chooses targets under the prior, or by Euclidean distance if ``alpha=0``.
+        Each later pass chooses them under the metric just learned.
+    n_components : int, optional
+        Rows of ``components_``. Defaults to the number of features. Fewer make the problem
+        non-convex.
+    solver : {"auto", "lbfgs", "projected_gradient", "cvxpy"}, default="auto"
+        All reach the same optimum. "auto" is "lbfgs", the fastest.
+    tol : float, default=1e-2
+        Stop once ``duality_gap_`` is at most this.
+    max_iter : int, default=10000
+        Most iterations in each pass.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        Threads. None takes as many as BLAS is allowed, and -1 takes every core.
+        The result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective and the gap.
+    random_state : int, RandomState or Generator, optional
+        Unused, because the fit is deterministic. Accepted so that learners can be swapped.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L. Its outputs are uncorrelated on the training rows, and fall in variance.
+    objective_ : float
+        The objective of the last pass, over every triplet.
+    duality_gap_ : float
+        (objective - proven lower bound) / objective, or NaN if ``n_components`` limits the rank.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        Iterations over all passes.
+    history_ : list of dict
+        "pass", "iteration", "seconds", "objective" and "duality_gap" after each complete search
+        for impostors.
+    prior_ : str
+        The prior that was chosen. It has no effect if ``alpha=0``.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from metriclearn import LMNN
+    >>> X, y = load_wine(return_X_y=True)
+    >>> lmnn = LMNN().fit(X, y)
+    >>> lmnn.transform(X).shape, lmnn.duality_gap_ <= lmnn.tol
+    ((178, 13), True)
+    """
 
     def fit_triplets(
         self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None
@@ -141,36 +257,10 @@ class LMNN(ConvexLearner):
             listed, copies = np.unique(listed.reshape(-1, 3), axis=0, return_inverse=True)
             weights = np.bincount(copies.ravel(), weights[weights > 0])
             targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), len(used))
-            with self._pass_solver(X[used], n_components) as solver:
+            with self._pass_solver(X[used], None, n_components) as solver:
                 starts = self._warm_starts(solver.frame)
                 start = starts[-1] if starts else None
-                self._finish(solver, [solver.solve(Listed(targets, listed, weights), start, self.tol)])
+                self._finish(
+                    solver, [solver.solve(Listed(targets, listed, weights), start, self.tol)]
+                )
         return self
-
-    @contextmanager
-    def _pass_solver(self, X: Samples, n_components: int) -> Iterator[PassSolver]:
-        with start_workers(self.n_jobs) as workers, progress_bar("LMNN", self.verbose) as show:
-            history = History(show)
-            yield PassSolver(
-                Frame(X, prior_scales(X, self.prior if self.alpha else "diagonal"), workers),
-                n_components,
-                float(self.margin),
-                float(self.push_weight),
-                float(self.alpha),
-                self.solver,
-                self.max_iter,
-                workers,
-                history,
-            )
-
-    def _warm_starts(self, frame: Frame) -> list[Array]:
-        """Each pass starts from where the same pass of the last fit ended."""
-        if not self._starts_warm():
-            return []
-        return [frame.from_features(rows) for rows in [*self._earlier_passes, self.components_]]
-
-    def _finish(self, solver: PassSolver, solutions: list[Solution]) -> None:
-        *earlier, last = solutions
-        self._earlier_passes = [solver.frame.to_features(solution.factor) for solution in earlier]
-        components = solver.frame.components(last.factor, solver.n_components)
-        self._store(components, last, solver.history)

@@ -23,7 +23,7 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import ConvexLearner
-from metriclearn.constraints._classes import group_by_class, order_by_content
+from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
 from metriclearn.constraints._sampling import sample_pairs
 from metriclearn.distances._scatter import identical_rows
 from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Settings, WeightedPairs
@@ -34,12 +34,82 @@ SOLVERS = ("auto", "projected_gradient", "cvxpy")
 
 
 class MMC(ConvexLearner):
-    """DOC"""
+    """A metric that draws similar pairs together and keeps dissimilar pairs apart.
+
+    With d the squared distance under a positive semidefinite A, ``alpha=0`` is the problem of
+    Xing, Ng, Jordan and Russell (2002)::
+
+        minimise Σ_similar d   subject to   Σ_dissimilar √d ≥ 1
+
+    Its optimum usually has a rank of 1 to 3, so the default adds a log-det term that keeps A at
+    full rank. See :doc:`/mmc`.
+
+    Parameters
+    ----------
+    alpha : float, default=2.0
+        The strength of the pull towards the prior.
+    prior : {"auto", "diagonal", "isotropic"}, default="auto"
+        The prior is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on
+        the training labels.
+    squared : bool, default=False
+        Constrain Σ_dissimilar d instead. This has a closed form, of rank one if ``alpha=0``.
+    diagonal : bool, default=False
+        Learn one weight for each feature.
+    n_pairs : int, optional
+        Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer.
+        Defaults to ten per row, but at least 20,000 and at most 200,000.
+    n_components : int, optional
+        Keep this many leading components of the optimum. Defaults to the number of features.
+    solver : {"auto", "projected_gradient", "cvxpy"}, default="auto"
+        Both reach the same optimum. "auto" is "projected_gradient", the faster.
+    tol : float, default=1e-3
+        Stop once ``duality_gap_`` is at most this.
+    max_iter : int, default=10000
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        Threads. None takes as many as BLAS is allowed, and -1 takes every core.
+        The result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective and the gap.
+    random_state : int, RandomState or Generator, optional
+        Seeds the pairs that :meth:`fit` draws.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, scaled so that the dissimilar sum is exactly 1. Its outputs are uncorrelated on
+        the training rows, and fall in variance. With ``diagonal=True`` it is a diagonal matrix, or
+        the rows of one that give the most variance.
+    objective_ : float
+        If ``n_components`` cut the optimum, the published objective of what is left.
+    duality_gap_ : float
+        (objective - proven lower bound) / objective, or NaN if ``n_components`` cut the optimum.
+    converged_ : bool
+    n_iter_ : int
+    history_ : list of dict
+        "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    prior_ : str
+        The prior that was chosen. It has no effect if ``alpha=0``.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+
+    Examples
+    --------
+    >>> from metriclearn import MMC
+    >>> X = [[0, 0], [0.1, 5], [1, 0], [1.1, 5]]
+    >>> mmc = MMC().fit_pairs(X, [[0, 1], [2, 3], [0, 2], [1, 3]], [True, True, False, False])
+    >>> similar, dissimilar = mmc.paired_distances([X[0], X[0]], [X[1], X[2]])
+    >>> bool(similar < dissimilar)
+    True
+    """
 
     def __init__(
         self,
         *,
-        alpha: float = 1.0,
+        alpha: float = 2.0,
         prior: str = "auto",
         squared: bool = False,
         diagonal: bool = False,
@@ -94,7 +164,7 @@ class MMC(ConvexLearner):
             classes = group_by_class(encode_labels(y, X.shape[0])[1], order_by_content(X))
             kinds = sample_pairs(classes, self.n_pairs, make_generator(self.random_state))
             similar, dissimilar = (WeightedPairs(pairs, np.ones(len(pairs))) for pairs in kinds)
-            self._fit(take_rows(X, classes.order), similar, dissimilar, n_components)
+            self._fit(take_rows(X, classes.order), similar, dissimilar, classes, n_components)
         return self
 
     def fit_pairs(
@@ -127,19 +197,28 @@ class MMC(ConvexLearner):
             is_similar = check_pair_labels(same, len(listed))
             weighted = WeightedPairs(listed, check_weights(sample_weight, len(listed)))
             counts = weighted.weights > 0
-            similar, dissimilar = (weighted.where(counts & kind) for kind in (is_similar, ~is_similar))
+            similar, dissimilar = (
+                weighted.where(counts & kind) for kind in (is_similar, ~is_similar)
+            )
             for name, kind in (("similar", similar), ("dissimilar", dissimilar)):
                 if len(kind.pairs) == 0:
                     raise ValueError(f"No {name} pair has a positive weight, and MMC needs one.")
-            self._fit(X, similar, dissimilar, n_components)
+            self._fit(X, similar, dissimilar, None, n_components)
         return self
 
     def _fit(
-        self, X: Samples, similar: WeightedPairs, dissimilar: WeightedPairs, n_components: int
+        self,
+        X: Samples,
+        similar: WeightedPairs,
+        dissimilar: WeightedPairs,
+        classes: ClassRanges | None,
+        n_components: int,
     ) -> None:
         identical = identical_rows(X, dissimilar.pairs)
         if identical.all():
-            raise ValueError("Every dissimilar pair joins identical rows, which no metric can part.")
+            raise ValueError(
+                "Every dissimilar pair joins identical rows, which no metric can part."
+            )
         if identical.any():
             warnings.warn(
                 f"Skipped {identical.sum()} dissimilar pairs of identical rows, "
@@ -147,8 +226,8 @@ class MMC(ConvexLearner):
                 stacklevel=3,
             )
             dissimilar = dissimilar.where(~identical)
-        # Rows outside every pair must not shape the prior, or cost time.
-        is_used = np.zeros(X.shape[0], bool)
+        # Rows that the user left out of every pair must not shape the prior, or cost time.
+        is_used = np.full(X.shape[0], classes is not None)
         is_used[similar.pairs] = is_used[dissimilar.pairs] = True
         if not is_used.all():
             X, positions = take_rows(X, np.flatnonzero(is_used)), np.cumsum(is_used) - 1
@@ -161,7 +240,8 @@ class MMC(ConvexLearner):
             settings = Settings(
                 float(self.alpha), bool(self.squared), self.solver, self.tol, self.max_iter
             )
-            scales = prior_scales(X, self.prior if self.alpha else "diagonal")
+            prior = self.prior if self.alpha else "diagonal"
+            scales, self.prior_ = prior_scales(X, prior, classes, workers)
             kind = DiagonalProblem if self.diagonal else FullProblem
             problem = kind(X, scales, similar, dissimilar, settings, workers)
             solution = problem.solve(start, n_components, history)

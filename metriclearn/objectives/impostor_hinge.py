@@ -45,7 +45,9 @@ class ImpostorHinge:
         # None means that impostors are too many to store, and are found again at each evaluation.
         self._stored: list[PairList] | None = None
 
-    def _search(self, factor: Array, width: float, slack: float) -> tuple[Array, Array, ImpostorSearch]:
+    def _search(
+        self, factor: Array, width: float, slack: float
+    ) -> tuple[Array, Array, ImpostorSearch]:
         """Return the projected rows, the radius in which each has violations, and a search."""
         # With few pairs or columns, a search is over before a cheaper bound could be planned.
         is_costly = len(factor) > 24 and self.points.n_rows**2 * len(factor) > 4e8
@@ -75,7 +77,9 @@ class ImpostorHinge:
 
     def _exact_sum(self, projected: Array, pairs_of: Callable[[int], Iterable[PairList]]) -> float:
         def add_up(block: int) -> float:
-            return sum(self._weigh(pairs, projected, self.margin)[0][0] for pairs in pairs_of(block))
+            return sum(
+                self._weigh(pairs, projected, self.margin)[0][0] for pairs in pairs_of(block)
+            )
 
         return float(sum(self.points.workers.map(add_up, range(len(self.points.blocks)))))
 
@@ -140,7 +144,10 @@ class ImpostorHinge:
         distances = pairs.squared_distances(projected)
         found, excesses = [], []
         for row, split in enumerate(pairs.starts[:-1] + self._n_targets):
-            targets, impostors = slice(pairs.starts[row], split), slice(split, pairs.starts[row + 1])
+            targets, impostors = (
+                slice(pairs.starts[row], split),
+                slice(split, pairs.starts[row + 1]),
+            )
             excess = self.margin + distances[targets, None] - distances[impostors]
             target, impostor = np.nonzero(excess > -width / 2)
             chosen = pairs.partners[targets][target], pairs.partners[impostors][impostor]

@@ -146,7 +146,9 @@ class LargeMargin:
         # At M = 0 every hinge has slope 1, so its weight is its multiplier.
         listed = ListedHinge(points, triplets, multipliers, self.hinge.margin)
         sums = listed.evaluate(np.zeros((1, points.n_dims)), self.hinge.margin, np.float64)
-        return self.dual_bound(self.hinge.margin * sums.slopes, np.eye(points.n_dims) + sums.gradient)
+        return self.dual_bound(
+            self.hinge.margin * sums.slopes, np.eye(points.n_dims) + sums.gradient
+        )
 
     def floor(self, point: MarginPoint, within: float = np.inf) -> float:
         """The dual bound at this point, or 0 if it is plainly further than ``within`` below it.

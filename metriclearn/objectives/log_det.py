@@ -30,7 +30,12 @@ def barrier_prox_on_simplex(values: Array, strength: float) -> Array:
 
 
 def best_scale(
-    slopes: Array, barrier: float, *, linear: float = 0, logarithmic: float = 0, most: float = np.inf
+    slopes: Array,
+    barrier: float,
+    *,
+    linear: float = 0,
+    logarithmic: float = 0,
+    most: float = np.inf,
 ) -> float:
     """Maximise ``linear * s + logarithmic * log(s) + barrier * sum(log(1 + s * slopes))``.
 

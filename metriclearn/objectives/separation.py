@@ -81,7 +81,9 @@ class DiagonalSpectrum:
 
     def measure(self, factor: Array) -> Array:
         weights = factor**2 * self._squared_scales
-        return np.concatenate([rows @ weights for _, rows in squared_differences(self._X, self._pairs)])
+        return np.concatenate(
+            [rows @ weights for _, rows in squared_differences(self._X, self._pairs)]
+        )
 
     def scatter(self, weights: Array) -> Array:
         blocks = squared_differences(self._X, self._pairs)

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A folder of .npz files, described in docs/benchmarks.md. Without it, data comes from OpenML.
+DATA ?=
+
+.PHONY: demo test test-oldest lint docs benchmarks
+
+demo: .venv/runtime.stamp
+	$(BIN)/python -m metriclearn
+
+test: .venv/dev.stamp
+	$(BIN)/python -m pytest -q
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -e . 'scikit-learn==1.6.0' pytest hypothesis pandas polars
+	.venv-oldest/bin/python -m pytest -q
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/dev.stamp
+	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
+
+benchmarks: .venv/dev.stamp .venv-peers/peers.stamp
+	$(BIN)/python -m benchmarks $(if $(DATA),--data $(DATA)) $(SUITES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/runtime.stamp: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/dev.stamp: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@ .venv/runtime.stamp
+
+.venv-peers/peers.stamp: benchmarks/peers-requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q -r $<
+	touch $@

@@ -1,0 +1,59 @@
+"""Data and helpers that several test files share."""
+
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+from hypothesis import strategies as st
+from sklearn.neighbors import KNeighborsClassifier
+
+from metriclearn import LMNN, MMC
+
+# Every learner listed here gets the shared input, property and scikit-learn tests.
+LEARNERS = [LMNN, MMC]
+
+seeds = st.integers(0, 2**31 - 1)
+
+
+def blobs(seed=0, n_rows=150):
+    """Three classes told apart by two columns, among eight columns of louder noise."""
+    rng = np.random.default_rng(seed)
+    y = np.arange(n_rows) % 3
+    means = 3 * np.column_stack([np.cos(2 * np.pi * y / 3), np.sin(2 * np.pi * y / 3)])
+    return np.hstack([means + rng.normal(size=(n_rows, 2)), 5 * rng.normal(size=(n_rows, 8))]), y
+
+
+def small_problem(seed, n_rows=24, n_features=3, n_classes=3, apart=1.0):
+    """Overlapping classes with correlated features in mixed units."""
+    rng = np.random.default_rng(seed)
+    y = np.arange(n_rows) % n_classes
+    X = rng.normal(size=(n_rows, n_features)) + apart * rng.normal(size=(n_classes, n_features))[y]
+    mixing = np.eye(n_features) + 0.3 * rng.normal(size=(n_features, n_features))
+    return X @ mixing * rng.uniform(0.5, 3, n_features), y
+
+
+def held_out_accuracy(learner, change=lambda X: X):
+    (X, y), (X_test, y_test) = blobs(0), blobs(1, 600)
+    learner.fit(change(X), y)
+    knn = KNeighborsClassifier(3).fit(learner.transform(change(X)), y)
+    return knn.score(learner.transform(change(X_test)), y_test)
+
+
+def assert_same_metric(first, second, tolerance=1e-7):
+    A, B = first.get_mahalanobis_matrix(), second.get_mahalanobis_matrix()
+    assert np.linalg.norm(A - B) <= tolerance * np.linalg.norm(A)
+
+
+def assert_usable(learner, X):
+    assert np.isrealobj(learner.components_)
+    assert np.isfinite(learner.components_).all()
+    assert learner.pairwise_distances(X).max() > 0
+
+
+def run_python(program, **options):
+    """Run a program in a new process and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
