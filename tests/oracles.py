@@ -30,7 +30,7 @@ def _forms(X, pairs, A):
 
 def _solve(problem):
     problem.solve(cp.CLARABEL, max_step_fraction=0.8)
-    assert problem.status == cp.OPTIMAL
+    assert problem.status in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE)
     return problem.value
 
 

@@ -29,6 +29,8 @@ def make(request):
 @pytest.fixture(params=["default", "published"])
 def make_either(request, make):
     options = {"alpha": 0} if request.param == "published" else {}
+    if options and hasattr(make(), "n_passes"):
+        options["n_passes"] = 1
     return lambda **more: make(**options, **more)
 
 
@@ -122,12 +124,12 @@ def test_sparse_input_gives_the_dense_result(
     assert_allclose(model.pairwise_distances(container(X)), distances, atol=0.02 * distances.max())
 
 
-@pytest.mark.parametrize("shape", [(60, 400_000), (16_000, 500)])
+@pytest.mark.parametrize("shape", [(60, 400_000), (20_000, 300)])
 def test_large_sparse_input_is_not_made_dense(make, shape):
     rng = np.random.default_rng(0)
     y = np.arange(shape[0]) % 4
     noise = sparse.random_array((shape[0], shape[1] - 2), density=4 / shape[1], rng=rng)
-    X = sparse.hstack([20 * np.c_[y % 2, y // 2] + rng.normal(size=(len(y), 2)), noise], "csr")
+    X = sparse.hstack([4 * np.c_[y % 2, y // 2] + rng.normal(size=(len(y), 2)), noise], "csr")
     make(n_components=2).fit(*blobs())
     tracemalloc.start()
     model = make(n_components=2, tol=0.2, n_jobs=1).fit(X, y)
@@ -250,7 +252,7 @@ def test_reaching_max_iter_warns(make_either):
 
 def test_a_warm_start_needs_fewer_iterations_and_the_same_features(make_either):
     X, y = blobs()
-    model = make_either(warm_start=True, tol=1e-3).fit(X, y)
+    model = make_either(warm_start=True, tol=1e-4).fit(X, y)
     cold_iterations, cold_objective = model.n_iter_, model.objective_
     assert model.fit(X, y).n_iter_ < cold_iterations
     assert model.objective_ == pytest.approx(cold_objective, rel=0.05)

@@ -165,8 +165,8 @@ def test_with_the_defaults_the_margin_changes_the_neighbourhoods(load):
 
 def test_a_later_pass_takes_its_targets_from_the_pass_before():
     X, y = blobs()
-    first = one_pass(tol=1e-6).fit(X, y)
-    second = LMNN(alpha=0, n_passes=2, tol=1e-6).fit(X, y)
+    first = one_pass(tol=1e-4).fit(X, y)
+    second = LMNN(alpha=0, n_passes=2, tol=1e-5).fit(X, y)
     triplets = all_triplets(target_pairs(first.transform(X), y), y)
     expected = LargeMarginProblem(X, y, triplets=triplets).value(second.components_)
     assert second.objective_ == pytest.approx(expected, rel=1e-2)

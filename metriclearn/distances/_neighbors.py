@@ -48,10 +48,21 @@ def search_neighbors(
     if not sparse.issparse(references):
         return _search_dense(references, queries, k, skipped, workers)
     squares, indices = np.empty((len(skipped), 0)), np.empty((len(skipped), 0), np.intp)
-    for part in row_blocks(references.shape[0], 4 * BLOCK_ENTRIES // references.shape[1]):
-        found = _search_dense(dense(references[part]), queries, k, skipped - part.start, workers)
+    n_rows, n_columns = references.shape
+    squared_queries = queries.power(2) if sparse.issparse(queries) else queries**2
+    part_size = max(BLOCK_ENTRIES // n_columns, np.sqrt(BLOCK_ENTRIES / (1 + references.nnz / n_rows)))
+    for part in row_blocks(n_rows, int(part_size)):
+        # Columns that are empty in this part add the same amount to all of a query's distances.
+        rows = references[part]
+        filled = np.union1d(rows.indices, [0])
+        is_empty = np.ones(n_columns)
+        is_empty[filled] = 0
+        found, where = _search_dense(
+            dense(rows[:, filled]), queries[:, filled], k, skipped - part.start, workers
+        )
+        found += (squared_queries @ is_empty)[:, None]
         squares, indices = _nearest_first(
-            np.hstack([squares, found[0]]), np.hstack([indices, found[1] + part.start]), k
+            np.hstack([squares, found]), np.hstack([indices, where + part.start]), k
         )
     return squares, indices
 

@@ -120,6 +120,7 @@ class _SparsePoints(Points):
     def __init__(self, X: Samples, basis: Array, workers: Workers) -> None:
         super().__init__(X.shape[0], basis.shape[1], workers)
         self._X, self._basis = X, basis
+        self.blocks = row_blocks(self.n_rows, 8192)  # each costs a dense square matrix
 
     def project(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
         projected = self._X @ _padded(self._basis @ factor.T, len(self._basis), np.float64)

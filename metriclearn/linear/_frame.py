@@ -13,6 +13,15 @@ from metriclearn._typing import Array, Samples
 MOST_DIMENSIONS = 4096
 
 
+def check_dimensions(X: Samples) -> None:
+    if min(X.shape) > MOST_DIMENSIONS:
+        raise ValueError(
+            f"X has {X.shape[0]:,} rows and {X.shape[1]:,} features, and a full matrix can be "
+            f"learned only if one of the two is at most {MOST_DIMENSIONS:,}. "
+            "Reduce the features first with PCA or TruncatedSVD."
+        )
+
+
 class Frame:
     """Features times ``scales``, without those of scale 0, and centred unless they are sparse.
 
@@ -24,12 +33,6 @@ class Frame:
         self._workers = workers
         self._n_features, self._kept = X.shape[1], np.flatnonzero(scales)
         self._scales = scales[self._kept]
-        if min(X.shape[0], len(self._kept)) > MOST_DIMENSIONS:
-            raise ValueError(
-                f"X has {X.shape[0]:,} rows and {len(self._kept):,} varying features, and a full "
-                f"matrix can be learned only if one of the two is at most {MOST_DIMENSIONS:,}. "
-                "Reduce the features first with PCA or TruncatedSVD."
-            )
         varying = X if scales.all() else X[:, self._kept]
         if sparse.issparse(X):
             self.rows = varying @ sparse.diags_array(self._scales)

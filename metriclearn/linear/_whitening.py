@@ -15,7 +15,7 @@ class Whitening(NamedTuple):
     basis: Array  # whitened points are frame.rows @ basis
     inverse: Array  # a map of the frame, times this, is a map of whitened points
     precision: Array  # the diagonal of the inverse prior matrix, whitened
-    free: Array  # columns along which the scatter vanishes, so that stretching costs nothing
+    free: Array  # orthonormal columns along which the scatter vanishes, so that stretching costs nothing
 
 
 def whiten(scatter: Array, alpha: float, prior_precision: float) -> Whitening:
@@ -32,12 +32,11 @@ def whiten(scatter: Array, alpha: float, prior_precision: float) -> Whitening:
     values, vectors = principal_axes(scatter / (deviations * deviations.T))
     kept = values > 1e-12 * values[0]
     roots = np.sqrt(values[kept])
-    free = vectors[:, ~kept] / deviations
     return Whitening(
         vectors[:, kept] / deviations / roots,
         vectors[:, kept] * deviations * roots,
         np.zeros(len(roots)),
-        free / np.linalg.norm(free, axis=0),
+        np.linalg.qr(vectors[:, ~kept] / deviations)[0],
     )
 
 

@@ -26,7 +26,7 @@ from metriclearn.base import ConvexLearner
 from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
 from metriclearn.constraints._targets import check_class_sizes, find_targets
 from metriclearn.distances._pair_list import PairList
-from metriclearn.linear._frame import Frame
+from metriclearn.linear._frame import Frame, check_dimensions
 from metriclearn.linear._lmnn_pass import Labelled, Listed, PassSolver
 from metriclearn.linear._prior import PRIORS, prior_scales
 from metriclearn.solvers.solution import History, Solution
@@ -111,8 +111,9 @@ class BaseLMNN(ConvexLearner):
                     # An earlier pass only has to rank neighbours.
                     tol = self.tol if is_last else max(self.tol, min(10 * self.tol, 0.1))
                     solutions.append(solver.solve(Labelled(targets, classes), start, tol))
-                    if not is_last:
-                        space = frame.rows @ solutions[-1].factor.T
+                    if is_last or solutions[-1].objective == 0:  # nothing is left to rank
+                        break
+                    space = frame.rows @ solutions[-1].factor.T
                 self._finish(solver, solutions)
         return self
 
@@ -120,6 +121,7 @@ class BaseLMNN(ConvexLearner):
     def _pass_solver(
         self, X: Samples, classes: ClassRanges | None, n_components: int
     ) -> Iterator[PassSolver]:
+        check_dimensions(X)
         with start_workers(self.n_jobs) as workers, progress_bar("LMNN", self.verbose) as show:
             history = History(show)
             prior = self.prior if self.alpha else "diagonal"

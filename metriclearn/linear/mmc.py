@@ -26,6 +26,7 @@ from metriclearn.base import ConvexLearner
 from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
 from metriclearn.constraints._sampling import sample_pairs
 from metriclearn.distances._scatter import identical_rows
+from metriclearn.linear._frame import check_dimensions
 from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Settings, WeightedPairs
 from metriclearn.linear._prior import PRIORS, prior_scales
 from metriclearn.solvers.solution import History
@@ -234,6 +235,8 @@ class MMC(ConvexLearner):
             similar = similar._replace(pairs=positions[similar.pairs])
             dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
 
+        if not self.diagonal:
+            check_dimensions(X)
         start: Array | None = self.components_ if self._starts_warm() else None
         with start_workers(self.n_jobs) as workers, progress_bar("MMC", self.verbose) as show:
             history = History(show)

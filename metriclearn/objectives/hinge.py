@@ -29,11 +29,11 @@ class Hinge(Protocol):
     least_weight: float
     points: Points
 
-    def renew(self, factor: Array, width: float) -> float | None:
-        """Choose the working set. Return the exact sum over all triplets, if that came free."""
+    def renew(self, factor: Array, width: float, keep: bool) -> float | None:
+        """Choose the working set, or add to it if ``keep`` is true.
 
-    def widen(self) -> None:
-        """Make later working sets larger."""
+        Return the exact sum over all triplets, if that came free.
+        """
 
     def total(self, factor: Array) -> float:
         """The exact sum over all triplets, whatever it costs."""
@@ -65,11 +65,8 @@ class ListedHinge:
         distances = self.points.measure(factor, self._pairs, dtype)
         return distances[self._target_pair] - distances[self._impostor_pair]
 
-    def renew(self, factor: Array, width: float) -> float:
+    def renew(self, factor: Array, width: float, keep: bool) -> float:
         return self.total(factor)
-
-    def widen(self) -> None:
-        """Nothing is left to add."""
 
     def total(self, factor: Array) -> float:
         return self.by_margin(factor)(self.margin)

@@ -17,6 +17,8 @@ from metriclearn.objectives.hinge import HingeSums
 # A stored pair takes 4 bytes. Past this many per row, or in all, impostors are not stored.
 MOST_PAIRS_PER_ROW = 256
 MOST_PAIRS_IF_FEW_ROWS = 2**23
+# Searches reach this much past the margin, so that the working set lasts for some steps.
+_SLACK = 0.1
 
 
 class ImpostorHinge:
@@ -39,7 +41,6 @@ class ImpostorHinge:
         self.points, self.margin = points, margin
         self._covariance, self._class_ranges, self._groups = covariance, class_ranges, groups
         self._targets, self._n_targets = targets, np.diff(targets.starts)
-        self._slack = 0.1
         self._allowance = 32
         self._most = max(MOST_PAIRS_PER_ROW, MOST_PAIRS_IF_FEW_ROWS // points.n_rows)
         # None means that impostors are too many to store, and are found again at each evaluation.
@@ -83,21 +84,30 @@ class ImpostorHinge:
 
         return float(sum(self.points.workers.map(add_up, range(len(self.points.blocks)))))
 
-    def renew(self, factor: Array, width: float) -> float | None:
-        projected, reach, search = self._search(factor, width, self._slack)
-        self._stored = None
+    def renew(self, factor: Array, width: float, keep: bool) -> float | None:
+        projected, reach, search = self._search(factor, width, _SLACK)
+        earlier, self._stored = self._stored if keep else None, None
         pairs, is_complete = search.nearest(self._allowance, reach, self.points.workers)
         if not is_complete and self._allowance == self._most:
             return self.total(factor)
-        self._stored = stored = [pairs.part(rows) for rows in self.points.blocks]
+        stored = [pairs.part(rows) for rows in self.points.blocks]
+        if earlier and sum(len(part.partners) for part in earlier) < self._most * len(projected):
+            both = list(zip(earlier, stored, strict=True))
+            stored = self.points.workers.map(lambda parts: self._union(*parts), both)
+        self._stored = stored
         if is_complete:
             return self._exact_sum(projected, lambda block: [stored[block]])
         self._allowance = min(2 * self._allowance, self._most)
         return None
 
-    def widen(self) -> None:
-        self._slack = min(1.5 * self._slack, 1.0)
-        self._allowance = min(2 * self._allowance, self._most)
+    def _union(self, old: PairList, new: PairList) -> PairList:
+        """Targets stay in front, because they sort as if they had a row of their own."""
+        n_rows, class_starts = self.points.n_rows, self._class_ranges[:, 0]
+        rows, partners = np.vstack([old.to_array(), new.to_array()]).T
+        is_impostor = class_starts[rows] != class_starts[partners]
+        keys = np.sort((2 * rows + is_impostor) * n_rows + partners)
+        doubled_rows, partners = np.divmod(keys[np.diff(keys, prepend=-1) > 0], n_rows)
+        return PairList.from_sorted(np.column_stack([doubled_rows // 2, partners]), n_rows).part(new.rows)
 
     def total(self, factor: Array) -> float:
         projected, _, search = self._search(factor, 0, 0)
@@ -140,7 +150,7 @@ class ImpostorHinge:
 
     def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
         projected, reach, search = self._search(factor, width, 0)
-        pairs, _ = search.nearest(self._allowance, reach, self.points.workers)
+        pairs, _ = search.nearest(self._most, reach, self.points.workers)
         distances = pairs.squared_distances(projected)
         found, excesses = [], []
         for row, split in enumerate(pairs.starts[:-1] + self._n_targets):

@@ -22,6 +22,10 @@ class MarginPoint:
     gain: float  # the margin times the sum of the multipliers
     rounding_gap: float  # the part of the duality gap that only a narrower rounding can close
 
+    @property
+    def relative_rounding(self) -> float:
+        return self.rounding_gap / self.exact if self.exact > 0 else 0.0
+
     @cached_property
     def matrix(self) -> Array:
         return self.factor.T @ self.factor
@@ -49,7 +53,10 @@ class LargeMargin:
         return -self.alpha * (2 * float(np.log(np.diag(upper)).sum()) + len(factor))
 
     def _with_hinge(self, factor: Array, hinge: float) -> float:
-        return float(np.vdot(factor, factor)) + self.push * hinge + self._penalty(factor)
+        trace = float(np.vdot(factor, factor))
+        value = trace + self.push * hinge + self._penalty(factor)
+        # At the prior itself, the trace and the penalty cancel and leave only rounding error.
+        return value if value > 1e-12 * trace else 0.0
 
     def _learn_from(self, total: float) -> float:
         """Soften the hinge where classes are so far apart that the pull is next to nothing.
@@ -59,20 +66,17 @@ class LargeMargin:
         """
         if self.alpha == 0:
             enough = 4 * total / (self.hinge.margin * self.hinge.least_weight)
-            self.step_push = min(self.step_push, enough)
+            self.step_push = min(self.step_push, enough or np.inf)
         return total
 
     def total(self, factor: Array) -> float:
         """The exact objective, over every triplet."""
         return self._learn_from(self._with_hinge(factor, self.hinge.total(factor)))
 
-    def renew(self, factor: Array) -> float | None:
+    def renew(self, factor: Array, keep: bool) -> float | None:
         """Choose the working set at this factor, and return :meth:`total` if it came free."""
-        hinge = self.hinge.renew(factor, self.width)
+        hinge = self.hinge.renew(factor, self.width, keep)
         return None if hinge is None else self._learn_from(self._with_hinge(factor, hinge))
-
-    def widen(self) -> None:
-        self.hinge.widen()
 
     def near_triplets(self, factor: Array) -> tuple[Array, Array]:
         """Triplets that are violated or nearly so, the worst first, and their weights."""

@@ -11,7 +11,6 @@ from metriclearn.solvers.solution import History, Solution, relative_gap
 
 class ListableObjective(Protocol):
     def total(self, factor: Array) -> float: ...
-    def widen(self) -> None: ...
     def near_triplets(self, factor: Array) -> tuple[Array, Array]:
         """Triplets that are violated or nearly so, the worst first, and their weights."""
 
@@ -60,5 +59,4 @@ def minimise_by_cuts(
             best, lowest = factor, value
         gap = relative_gap(lowest, bound)
         history.record(n_iter, lowest, gap)
-        objective.widen()
     return Solution(best, lowest, gap, gap <= tol, n_iter)

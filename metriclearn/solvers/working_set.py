@@ -11,13 +11,12 @@ from metriclearn.solvers.solution import History, Solution, relative_gap
 
 
 class WorkingSetObjective(Protocol):
-    """Its points have a ``factor``, an ``exact`` value and a ``rounding_gap``."""
+    """Its points have a ``factor``, an ``exact`` value and a ``relative_rounding``."""
 
     width: float
     dtype: type
 
-    def renew(self, factor: Array) -> float | None: ...
-    def widen(self) -> None: ...
+    def renew(self, factor: Array, keep: bool) -> float | None: ...
     def total(self, factor: Array) -> float: ...
     def evaluate(self, factor: Array, precise: bool = False) -> Any: ...
     def floor(self, point: Any, within: float = np.inf) -> float: ...
@@ -32,10 +31,13 @@ def _run_round(
         following = optimiser.step(point)
         if following is None:
             return point, n_taken, True
+        if np.linalg.norm(following.factor) < 0.1 * np.linalg.norm(factor):
+            # Too few constraints hold the map up, and it could not grow back from zero.
+            return objective.evaluate(0.7 * point.factor), n_taken, False
         point = following
         # A wide rounding sets a limit that more steps cannot pass. Aim just under tol otherwise,
         # to leave room for the triplets that the next search adds.
-        rounding = point.rounding_gap / point.exact
+        rounding = point.relative_rounding
         aim = 1.5 * rounding if rounding > 0.6 * tol else 0.95 * tol
         if relative_gap(point.exact, objective.floor(point, aim)) <= aim:
             break
@@ -60,10 +62,9 @@ def minimise_in_rounds(
     n_iter = n_stalls = 0
     for n_rounds in count():
         is_last = n_iter >= max_iter or n_stalls >= 4
-        value = objective.total(factor) if is_last else objective.renew(factor)
+        # Early working sets are best forgotten. Later ones are kept, so that rounds cannot cycle.
+        value = objective.total(factor) if is_last else objective.renew(factor, keep=n_rounds > 3)
         if value is not None:
-            if value > lowest * (1 + tol / 2) and n_rounds > 3:
-                objective.widen()  # the last round overfitted its working set
             if value < lowest or not is_convex:
                 best, lowest = factor, value
             gap = relative_gap(lowest, bound)
@@ -83,7 +84,7 @@ def minimise_in_rounds(
             bound = max(bound, floor) if is_convex else floor
         if stalled or n_rounds >= 10 or tol < rough_gap < 1e-3:
             objective.dtype = np.float64
-        rounding = point.rounding_gap / point.exact
+        rounding = point.relative_rounding
         if rounding > 0.5 * tol and (rounding > 5e-3 or rough_gap < 2 * rounding or stalled):
             objective.width *= max(0.3, min(0.8, 0.4 * tol / rounding))
     return Solution(best, lowest, gap if is_convex else np.nan, gap <= tol, n_iter)
