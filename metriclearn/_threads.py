@@ -36,7 +36,9 @@ class _SerialBlas:
         """Limit BLAS to one thread, and yield the number that it was allowed before."""
         with self._lock:
             if self._holders == 0:
-                counts = [library.num_threads for library in _blas().lib_controllers]
+                # Some packages, cvxpy's SCS among them, bring a BLAS that is built without threads.
+                libraries = [i for i in _blas().info() if i.get("threading_layer") != "disabled"]
+                counts = [library["num_threads"] for library in libraries]
                 self._allowed = min(counts) if counts else cpu_count()
                 self._limiter = _blas().limit(limits=1)
             self._holders += 1

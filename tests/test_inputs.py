@@ -124,7 +124,7 @@ def test_sparse_input_gives_the_dense_result(
     assert_allclose(model.pairwise_distances(container(X)), distances, atol=0.02 * distances.max())
 
 
-@pytest.mark.parametrize("shape", [(60, 400_000), (20_000, 300)])
+@pytest.mark.parametrize("shape", [(60, 400_000), (20_000, 700)])
 def test_large_sparse_input_is_not_made_dense(make, shape):
     rng = np.random.default_rng(0)
     y = np.arange(shape[0]) % 4
@@ -132,7 +132,7 @@ def test_large_sparse_input_is_not_made_dense(make, shape):
     X = sparse.hstack([4 * np.c_[y % 2, y // 2] + rng.normal(size=(len(y), 2)), noise], "csr")
     make(n_components=2).fit(*blobs())
     tracemalloc.start()
-    model = make(n_components=2, tol=0.2, n_jobs=1).fit(X, y)
+    model = make(n_components=2, tol=0.5, n_jobs=1).fit(X, y)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert_usable(model, X[:50])

@@ -45,6 +45,8 @@ def test_fits_from_several_threads_agree_and_restore_blas(learner):
 
 @pytest.mark.parametrize("limit", [1, 2])
 def test_the_default_follows_the_limit_on_blas(limit):
+    import cvxpy  # noqa: F401  (loads a BLAS that has no threads)
+
     with threadpool_limits(limit), start_workers(None) as workers:
         assert workers.n_threads == limit
 

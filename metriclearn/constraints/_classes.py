@@ -25,7 +25,7 @@ class ClassRanges(NamedTuple):
 
 
 def group_by_class(codes: Array, order: Array | None = None) -> ClassRanges:
-    """Rows keep their ``order`` within a class. Classes follow their first rows, not their names."""
+    """Rows keep their ``order`` in a class. Classes follow their first rows, not their names."""
     order = np.arange(len(codes)) if order is None else order
     _, first_seen, inverse = np.unique(codes[order], return_index=True, return_inverse=True)
     ranks = np.argsort(np.argsort(first_seen))[inverse]

@@ -50,7 +50,9 @@ def search_neighbors(
     squares, indices = np.empty((len(skipped), 0)), np.empty((len(skipped), 0), np.intp)
     n_rows, n_columns = references.shape
     squared_queries = queries.power(2) if sparse.issparse(queries) else queries**2
-    part_size = max(BLOCK_ENTRIES // n_columns, np.sqrt(BLOCK_ENTRIES / (1 + references.nnz / n_rows)))
+    part_size = max(
+        BLOCK_ENTRIES // n_columns, np.sqrt(BLOCK_ENTRIES / (1 + references.nnz / n_rows))
+    )
     for part in row_blocks(n_rows, int(part_size)):
         # Columns that are empty in this part add the same amount to all of a query's distances.
         rows = references[part]

@@ -12,7 +12,7 @@ from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples
 from metriclearn.distances._pair_list import PairList
-from metriclearn.distances._scatter import differences, pair_scatter
+from metriclearn.distances._scatter import differences
 
 # Given the number of a block, yields pair lists that cover its rows once, with their weights.
 WeightedPairs = Callable[[int], Iterable[tuple[PairList, Array]]]
@@ -59,7 +59,7 @@ class _DensePoints(Points):
     def __init__(self, X: Array, basis: Array, workers: Workers) -> None:
         super().__init__(len(X), basis.shape[1], workers)
         self._buffers: dict[str, Array] = {}
-        self._rows = {np.dtype(np.float64): self._times(X, basis, "points")}
+        self._rows: dict[np.dtype, Array] = {np.dtype(np.float64): self._times(X, basis, "points")}
 
     def _buffer(self, name: str, n_columns: int, dtype: DTypeLike) -> Array:
         """Fresh memory costs a page fault per 4 kB, so each use keeps its own, in either dtype."""
@@ -119,8 +119,10 @@ class _SparsePoints(Points):
 
     def __init__(self, X: Samples, basis: Array, workers: Workers) -> None:
         super().__init__(X.shape[0], basis.shape[1], workers)
-        self._X, self._basis = X, basis
-        self.blocks = row_blocks(self.n_rows, 8192)  # each costs a dense square matrix
+        # Only a mostly filled column can have a mean that dwarfs its spread. It centres cheaply.
+        is_filled = np.bincount(X.indices, minlength=X.shape[1]) > self.n_rows / 2
+        means = sparse.csr_array([X.mean(axis=0) * is_filled])
+        self._X, self._basis = X - means[np.zeros(self.n_rows, int)], basis
 
     def project(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
         projected = self._X @ _padded(self._basis @ factor.T, len(self._basis), np.float64)
@@ -137,11 +139,18 @@ class _SparsePoints(Points):
         return np.concatenate(self.workers.map(measure_block, blocks))
 
     def scatter(self, weighted_pairs: WeightedPairs, dtype: DTypeLike = np.float64) -> Array:
-        total = np.zeros((len(self._basis), len(self._basis)))
+        X, degrees = self._X, np.zeros(self.n_rows)
+        crossed = np.zeros((X.shape[1], X.shape[1]))
         for block in range(len(self.blocks)):
             for pairs, weights in weighted_pairs(block):
-                used = np.flatnonzero(weights)
-                total += pair_scatter(self._X, pairs.to_array()[used], weights[used], self.workers)
+                shape = len(pairs.starts) - 1, self.n_rows
+                links = sparse.csr_array((weights, pairs.partners, pairs.starts), shape, copy=True)
+                links.eliminate_zeros()
+                degrees += links.sum(axis=0)
+                degrees[pairs.rows] += links.sum(axis=1)
+                for rows in row_blocks(shape[0], BLOCK_ENTRIES // X.shape[1]):
+                    crossed += X[pairs.rows][rows].T @ (links[rows] @ X).toarray()
+        total = (X.T @ (X * degrees[:, None])).toarray() - crossed - crossed.T
         return self._basis.T @ total @ self._basis
 
 

@@ -42,7 +42,7 @@ class Sieve:
         self.references = _read_only(references)
         leading = references[:, :n_leading]
         n_rows, self._n_leading = leading.shape
-        self._dtype = np.dtype(dtype)
+        self._dtype: np.dtype = np.dtype(dtype)
         self._rounding = (self._n_leading + 8) * float(np.finfo(self._dtype).eps)
         self._centre = leading[:: max(1, n_rows // 256)].mean(axis=0, dtype=np.float64)
         spread = max(leading.max() - self._centre.min(), self._centre.max() - leading.min())

@@ -15,7 +15,7 @@ class Whitening(NamedTuple):
     basis: Array  # whitened points are frame.rows @ basis
     inverse: Array  # a map of the frame, times this, is a map of whitened points
     precision: Array  # the diagonal of the inverse prior matrix, whitened
-    free: Array  # orthonormal columns along which the scatter vanishes, so that stretching costs nothing
+    free: Array  # orthonormal columns with no scatter, along which stretching costs nothing
 
 
 def whiten(scatter: Array, alpha: float, prior_precision: float) -> Whitening:

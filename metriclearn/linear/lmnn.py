@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from metriclearn._linalg import take_rows
 from metriclearn._progress import progress_bar
@@ -99,7 +97,8 @@ class BaseLMNN(ConvexLearner):
             check_class_sizes(classes, self.n_neighbors)
             X = take_rows(X, classes.order)
             with self._pass_solver(X, classes, n_components) as solver:
-                frame, solutions = solver.frame, []
+                frame = solver.frame
+                solutions: list[Solution] = []
                 starts = self._warm_starts(frame)
                 # The published problem takes its targets in the features' own units.
                 space = frame.rows if self.alpha else X

@@ -9,7 +9,7 @@ from metriclearn._kernels.hinge import hinge_slopes
 from metriclearn._linalg import principal_axes, squared_norms
 from metriclearn._typing import Array
 from metriclearn.constraints._impostors import ImpostorSearch, farthest_target
-from metriclearn.distances._pair_list import PairList
+from metriclearn.distances._pair_list import PairList, starts_of
 from metriclearn.distances._points import Points
 from metriclearn.distances._sieve import cheapest_bound
 from metriclearn.objectives.hinge import HingeSums
@@ -107,7 +107,8 @@ class ImpostorHinge:
         is_impostor = class_starts[rows] != class_starts[partners]
         keys = np.sort((2 * rows + is_impostor) * n_rows + partners)
         doubled_rows, partners = np.divmod(keys[np.diff(keys, prepend=-1) > 0], n_rows)
-        return PairList.from_sorted(np.column_stack([doubled_rows // 2, partners]), n_rows).part(new.rows)
+        counts = np.bincount(doubled_rows // 2 - new.first, minlength=len(new.starts) - 1)
+        return PairList(new.first, starts_of(counts), partners.astype(np.int32))
 
     def total(self, factor: Array) -> float:
         projected, _, search = self._search(factor, 0, 0)
