@@ -1,0 +1,1 @@
+"""metriclearn beside its peers. ``docs/benchmarks.md`` has the method and the results."""

@@ -1,0 +1,36 @@
+"""``python -m benchmarks [--data FOLDER] [SUITE ...]`` rewrites the tables in docs/results."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.data import DataSets
+from benchmarks.report import RESULTS
+from benchmarks.suites import accuracy, kernels, lmnn, mmc
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(lmnn.lmnn_speed, lmnn.lmnn_large, lmnn.lmnn_memory, lmnn.lmnn_rules),
+        *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy),
+        *(kernels.neighbors, kernels.startup),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder of .npz files (default: OpenML)")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    RESULTS.mkdir(exist_ok=True)
+    for name in arguments.suites or SUITES:
+        print(name, flush=True)
+        markdown = SUITES[name](DataSets(arguments.data))
+        (RESULTS / f"{name}.md").write_text(markdown)
+        print(markdown, flush=True)
+
+
+if __name__ == "__main__":
+    main()

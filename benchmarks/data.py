@@ -1,0 +1,102 @@
+"""The data sets, from a folder of .npz files or else from OpenML, and their splits."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn import datasets
+from sklearn.decomposition import PCA
+from sklearn.model_selection import StratifiedShuffleSplit, train_test_split
+
+ACCURACY_SETS = [
+    *("iris", "wine", "breast_cancer", "digits", "balance", "pendigits", "letter"),
+    *("orl_faces", "yaleb_faces", "isolet", "mnist", "usps"),
+]
+# OpenML's number for the set, and how many of its last rows are the customary test part.
+ON_OPENML = {
+    "balance": (11, 0),
+    "isolet": (300, 1559),
+    "letter": (6, 4000),
+    "mnist": (554, 10_000),
+    "pendigits": (32, 3498),
+    "usps": (41082, 2007),
+}
+COMPONENTS_FOR_SPEED = {"isolet": 172, "mnist": 164}
+
+
+class Split(NamedTuple):
+    X: np.ndarray
+    X_test: np.ndarray
+    y: np.ndarray
+    y_test: np.ndarray
+
+    @property
+    def training(self) -> dict[str, Any]:
+        return {"X": self.X, "y": self.y}
+
+
+class DataSets:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+
+    def has(self, name: str) -> bool:
+        return bool(self._folder) or name in ON_OPENML or hasattr(datasets, f"load_{name}")
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        if hasattr(datasets, f"load_{name}"):
+            X, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+            return {"X": X, "y": y}
+        if self._folder:
+            return dict(np.load(self._folder / f"{name}.npz"))
+        if name not in ON_OPENML:
+            raise SystemExit(f"{name} is not on OpenML. Pass a folder with {name}.npz as --data.")
+        number, n_test = ON_OPENML[name]
+        X, labels = datasets.fetch_openml(data_id=number, return_X_y=True, as_frame=False)
+        is_test = np.arange(len(X)) >= len(X) - n_test
+        return {"X": X, "y": np.unique(labels, return_inverse=True)[1], "is_test": is_test}
+
+    def full_size(self, name: str) -> Split:
+        """A problem whose target neighbours have no ties, so that its optimum is one number."""
+        arrays = self.arrays(name)
+        X, y = arrays["X"].astype(float), arrays["y"].astype(int)
+        if name in COMPONENTS_FOR_SPEED:
+            X, held = X / abs(X).max(), arrays["is_test"]
+            reduce = PCA(COMPONENTS_FOR_SPEED[name], svd_solver="covariance_eigh").fit(X[~held])
+            return Split(reduce.transform(X[~held]), reduce.transform(X[held]), y[~held], y[held])
+        jitter = 1e-4 * X.std(axis=0) * np.random.RandomState(0).randn(*X.shape)
+        return Split(*train_test_split(X + jitter, y, test_size=0.3, stratify=y, random_state=0))
+
+    def small_splits(self, name: str) -> list[Split]:
+        """Unscaled 70/30 splits of at most 2,500 rows and 100 principal components."""
+        arrays = self.arrays(name)
+        n_rows = len(arrays["y"])
+        rows = np.random.RandomState(0).permutation(n_rows)[:2500] if n_rows > 2500 else slice(None)
+        X, y = arrays["X"][rows].astype(float), arrays["y"][rows].astype(int)
+        splitter = StratifiedShuffleSplit(2 if n_rows >= 1000 else 5, test_size=0.3, random_state=0)
+        splits = []
+        for fitted, held in splitter.split(X, y):
+            parts = [X[fitted], X[held]]
+            if X.shape[1] > 100:
+                parts = list(map(PCA(100, random_state=0).fit(parts[0]).transform, parts))
+            splits.append(Split(*parts, y[fitted], y[held]))
+        return splits
+
+
+def with_pairs(X: np.ndarray, y: np.ndarray, n_each: int) -> dict[str, Any]:
+    """A problem of ``n_each`` random similar pairs and as many dissimilar ones."""
+    drawn = np.random.RandomState(0).randint(len(y), size=(2, 200 * n_each)).T
+    drawn = drawn[drawn[:, 0] != drawn[:, 1]]
+    alike = np.equal(*y[drawn.T])
+    pairs = np.vstack([drawn[alike][:n_each], drawn[~alike][:n_each]])
+    return {"X": X, "pairs": pairs, "same": np.equal(*y[pairs.T])}
+
+
+def gaussian_classes(n_rows: int, n_features: int, apart: float) -> dict[str, Any]:
+    """Ten classes of unit noise, whose means have the deviation ``apart``."""
+    generator, y = np.random.default_rng(0), np.arange(n_rows) % 10
+    means = apart * generator.normal(size=(10, n_features))
+    return {"X": means[y] + generator.normal(size=(n_rows, n_features)), "y": y}
+
+
+# Fitted first and untimed, to load the compiled kernels.
+WARM_UP = gaussian_classes(300, 8, 1)

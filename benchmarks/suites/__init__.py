@@ -1,0 +1,1 @@
+"""Each suite is a function that takes the data sets and returns a Markdown table."""
