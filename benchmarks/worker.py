@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 # Quick fits are repeated, up to this many times or seconds, and the median counts.
-MOST_REPEATS = 9
-REPEAT_SECONDS = 8
+MOST_REPEATS = 25
+REPEAT_SECONDS = 5
 
 
 def _megabytes(field: str) -> float:

@@ -7,19 +7,21 @@ from tqdm import tqdm
 
 
 @contextmanager
-def progress_bar(title: str, verbose: bool) -> Iterator[Callable[[int, float, float], None]]:
-    """Yield a function that shows the iteration, the objective and the gap."""
+def progress_bar(
+    title: str, verbose: bool, total: int | None = None
+) -> Iterator[Callable[[int, str], None]]:
+    """Yield a function that shows a position and a note."""
     if not verbose:
-        yield lambda iteration, objective, gap: None
+        yield lambda position, note: None
         return
 
     class Bar(tqdm):
         monitor_interval = 0  # the monitor thread would outlive the fit
 
-    with Bar(desc=title) as bar:
+    with Bar(desc=title, total=total, miniters=0) as bar:
 
-        def show(iteration: int, objective: float, gap: float) -> None:
-            bar.n = iteration
-            bar.set_postfix_str(f"objective={objective:.6g}, gap={gap:.2e}")
+        def show(position: int, note: str) -> None:
+            bar.set_postfix_str(note, refresh=False)
+            bar.update(position - bar.n)
 
         yield show

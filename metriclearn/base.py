@@ -30,12 +30,16 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """``transform``, untouched by ``set_output``."""
         raise NotImplementedError
 
+    def _embed_other(self, B: SamplesLike) -> Array:
+        """``_embed`` for the second side of a comparison, which may be another domain."""
+        return self._embed(B)
+
     def transform(self, X: SamplesLike) -> Array:
         """Map samples to the learned space.
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
+        X : samples, as for ``fit``
 
         Returns
         -------
@@ -48,29 +52,29 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
         Parameters
         ----------
-        A, B : array-like or sparse matrix of shape (n_pairs, n_features)
+        A, B : samples, as many in each
 
         Returns
         -------
         ndarray of shape (n_pairs,)
         """
         n_jobs = getattr(self, "n_jobs", None)
-        return distances.paired_distances(self._embed(A), self._embed(B), n_jobs=n_jobs)
+        return distances.paired_distances(self._embed(A), self._embed_other(B), n_jobs=n_jobs)
 
     def pairwise_distances(self, A: SamplesLike, B: SamplesLike | None = None) -> Array:
         """Compute the learned distance, not squared, from every row of A to every row of B.
 
         Parameters
         ----------
-        A : array-like or sparse matrix of shape (n_a, n_features)
-        B : array-like or sparse matrix of shape (n_b, n_features), optional
+        A : samples
+        B : samples, optional
             Defaults to A.
 
         Returns
         -------
         ndarray of shape (n_a, n_b)
         """
-        others = None if B is None else self._embed(B)
+        others = None if B is None else self._embed_other(B)
         n_jobs = getattr(self, "n_jobs", None)
         return distances.pairwise_distances(self._embed(A), others, n_jobs=n_jobs)
 

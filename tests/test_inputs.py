@@ -179,7 +179,7 @@ def test_a_tiny_class_is_accepted(make, recwarn, size):
     y[:size] = 9
     model = make().fit(X, y)
     assert_usable(model, X)
-    assert len(recwarn) == hasattr(model, "n_neighbors")
+    assert len(recwarn) == hasattr(model, "n_passes")
 
 
 def test_many_small_classes_are_accepted(make):

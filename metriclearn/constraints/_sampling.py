@@ -13,7 +13,7 @@ from metriclearn.distances._pair_list import starts_of
 NO_TWO_ALIKE = "Every class has only one sample, so no two rows are known to be similar."
 
 
-def _default_count(n_rows: int) -> int:
+def default_count(n_rows: int) -> int:
     return int(np.clip(10 * n_rows, 20_000, 200_000))
 
 
@@ -35,7 +35,7 @@ def sample_pairs(
     if classes.sizes.max() < 2:
         raise ValueError(NO_TWO_ALIKE)
     n_rows = len(classes.order)
-    n_pairs = n_pairs or _default_count(n_rows)
+    n_pairs = n_pairs or default_count(n_rows)
     class_end = classes.of_each_row()[:, 1]
     rows, offsets = _draw(class_end - np.arange(n_rows) - 1, n_pairs, generator)
     similar = np.column_stack([rows, rows + 1 + offsets])
@@ -112,7 +112,7 @@ def triplets_from_labels(
     counts = (size - 1) * (n_rows - size)
     if counts.sum(dtype=np.float64) >= 2.0**63:
         raise ValueError(f"{n_rows:,} rows have too many triplets to number. Pass fewer rows.")
-    n_triplets = n_triplets or _default_count(n_rows)
+    n_triplets = n_triplets or default_count(n_rows)
     anchors, offsets = _draw(counts, n_triplets, make_generator(random_state))
     negatives, positives = np.divmod(offsets, size[anchors] - 1)
     positives += start[anchors]

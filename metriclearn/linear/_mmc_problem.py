@@ -88,9 +88,8 @@ class _Problem(ABC):
         """The prior's weight in the numerator, and its precision, at which its spread is 1."""
         precision = self._spread(prior_distances) if self._share else 1.0
         # Where similar rows are all copies, they give the prior no scale of their own.
-        return SHRINKAGE * self._settings.alpha * float(
-            variances.mean() or 1.0
-        ) / precision, precision
+        pull = float(variances.mean() or 1.0)
+        return SHRINKAGE * self._settings.alpha * pull / precision, precision
 
     def _minimise(self, start: Array | None, history: History) -> Solution:
         settings, weights = self._settings, self._dissimilar.weights
@@ -259,3 +258,21 @@ class DiagonalProblem(_Problem):
             chosen = self._ranking(factor)[:n_components]
             components[np.arange(len(chosen)), self._kept[chosen]] = factor[chosen]
         return components
+
+
+class PairSolver(NamedTuple):
+    """Solves MMC on one set of rows, for any pairs among them."""
+
+    X: Samples
+    scales: Array
+    diagonal: bool
+    settings: Settings
+    workers: Workers
+    history: History
+
+    def solve(
+        self, similar: WeightedPairs, dissimilar: WeightedPairs, start: Array | None, rank: int
+    ) -> Solution:
+        kind = DiagonalProblem if self.diagonal else FullProblem
+        problem = kind(self.X, self.scales, similar, dissimilar, self.settings, self.workers)
+        return problem.solve(start, rank, self.history)

@@ -1,6 +1,8 @@
 """Metric learning from similar and dissimilar pairs."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -24,14 +26,17 @@ from metriclearn._validation import (
 )
 from metriclearn.base import ConvexLearner
 from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
-from metriclearn.constraints._sampling import sample_pairs
+from metriclearn.constraints._nearest import nearest_pairs
+from metriclearn.constraints._sampling import default_count, sample_pairs
 from metriclearn.distances._scatter import identical_rows
 from metriclearn.linear._frame import check_dimensions
-from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Settings, WeightedPairs
+from metriclearn.linear._mmc_problem import PairSolver, Settings, WeightedPairs
 from metriclearn.linear._prior import PRIORS, prior_scales
-from metriclearn.solvers.solution import History
+from metriclearn.solvers.solution import History, Solution
 
 SOLVERS = ("auto", "projected_gradient", "cvxpy")
+# Neighbours are ranked in this many leading components, which bounds the search's cost.
+MOST_RANKING_COMPONENTS = 128
 
 
 class MMC(ConvexLearner):
@@ -60,6 +65,9 @@ class MMC(ConvexLearner):
     n_pairs : int, optional
         Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer.
         Defaults to ten per row, but at least 20,000 and at most 200,000.
+    n_neighbors : int or None, default=10
+        After the random pairs, :meth:`fit` learns again from each row's nearest rows of its own
+        class and of other classes, this many of each. None or ``alpha=0`` keeps the random pairs.
     n_components : int, optional
         Keep this many leading components of the optimum. Defaults to the number of features.
     solver : {"auto", "projected_gradient", "cvxpy"}, default="auto"
@@ -115,6 +123,7 @@ class MMC(ConvexLearner):
         squared: bool = False,
         diagonal: bool = False,
         n_pairs: int | None = None,
+        n_neighbors: int | None = 10,
         n_components: int | None = None,
         solver: str = "auto",
         tol: float = 1e-3,
@@ -129,6 +138,7 @@ class MMC(ConvexLearner):
         self.squared = squared
         self.diagonal = diagonal
         self.n_pairs = n_pairs
+        self.n_neighbors = n_neighbors
         self.n_components = n_components
         self.solver = solver
         self.tol = tol
@@ -144,11 +154,12 @@ class MMC(ConvexLearner):
         check_flag("squared", self.squared)
         check_flag("diagonal", self.diagonal)
         check_count("n_pairs", self.n_pairs, allow_none=True)
+        check_count("n_neighbors", self.n_neighbors, allow_none=True)
         check_option("solver", self.solver, SOLVERS)
         self._check_solver_parameters()
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Learn from random pairs within and between classes.
+        """Learn from pairs within and between classes: random ones, and then near ones.
 
         Parameters
         ----------
@@ -163,9 +174,25 @@ class MMC(ConvexLearner):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
             classes = group_by_class(encode_labels(y, X.shape[0])[1], order_by_content(X))
-            kinds = sample_pairs(classes, self.n_pairs, make_generator(self.random_state))
-            similar, dissimilar = (WeightedPairs(pairs, np.ones(len(pairs))) for pairs in kinds)
-            self._fit(take_rows(X, classes.order), similar, dissimilar, classes, n_components)
+            X, generator = take_rows(X, classes.order), make_generator(self.random_state)
+            similar, dissimilar = map(_unweighted, sample_pairs(classes, self.n_pairs, generator))
+            dissimilar, n_skipped = _separable(X, dissimilar)
+            start = self.components_ if self._starts_warm() else None
+            with self._pair_solver(X, classes) as solver:
+                if self.alpha and self.n_neighbors:
+                    n_ranking = min(n_components, MOST_RANKING_COMPONENTS)
+                    first = solver.solve(similar, dissimilar, None, n_ranking).factor
+                    n_anchors = (self.n_pairs or default_count(X.shape[0])) // self.n_neighbors
+                    anchors = np.sort(generator.permutation(X.shape[0])[: max(1, n_anchors)])
+                    alike, unlike = nearest_pairs(
+                        X @ first.T, classes, anchors, self.n_neighbors, solver.workers
+                    )
+                    # Among many copies, the nearest rows may say nothing. Random pairs then stay.
+                    alike, unlike = (pairs[~identical_rows(X, pairs)] for pairs in (alike, unlike))
+                    if len(alike) and len(unlike):
+                        similar, dissimilar = _unweighted(alike), _unweighted(unlike)
+                solution = solver.solve(similar, dissimilar, start, n_components)
+            self._finish(solution, solver.history, n_skipped)
         return self
 
     def fit_pairs(
@@ -204,40 +231,32 @@ class MMC(ConvexLearner):
             for name, kind in (("similar", similar), ("dissimilar", dissimilar)):
                 if len(kind.pairs) == 0:
                     raise ValueError(f"No {name} pair has a positive weight, and MMC needs one.")
-            self._fit(X, similar, dissimilar, None, n_components)
+            dissimilar, n_skipped = _separable(X, dissimilar)
+            # Rows that are in no pair must not shape the prior, or cost time.
+            is_used = np.zeros(X.shape[0], bool)
+            is_used[similar.pairs] = is_used[dissimilar.pairs] = True
+            if not is_used.all():
+                X, positions = take_rows(X, np.flatnonzero(is_used)), np.cumsum(is_used) - 1
+                similar = similar._replace(pairs=positions[similar.pairs])
+                dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
+            start = self.components_ if self._starts_warm() else None
+            with self._pair_solver(X, None) as solver:
+                solution = solver.solve(similar, dissimilar, start, n_components)
+            self._finish(solution, solver.history, n_skipped)
         return self
 
-    def _fit(
-        self,
-        X: Samples,
-        similar: WeightedPairs,
-        dissimilar: WeightedPairs,
-        classes: ClassRanges | None,
-        n_components: int,
-    ) -> None:
-        identical = identical_rows(X, dissimilar.pairs)
-        if identical.all():
-            raise ValueError(
-                "Every dissimilar pair joins identical rows, which no metric can part."
-            )
-        if identical.any():
+    def _finish(self, solution: Solution, history: History, n_skipped: int) -> None:
+        if n_skipped:
             warnings.warn(
-                f"Skipped {identical.sum()} dissimilar pairs of identical rows, "
-                "which no metric can part.",
+                f"Skipped {n_skipped} dissimilar pairs of identical rows, which no metric can part.",
                 stacklevel=3,
             )
-            dissimilar = dissimilar.where(~identical)
-        # Rows that the user left out of every pair must not shape the prior, or cost time.
-        is_used = np.full(X.shape[0], classes is not None)
-        is_used[similar.pairs] = is_used[dissimilar.pairs] = True
-        if not is_used.all():
-            X, positions = take_rows(X, np.flatnonzero(is_used)), np.cumsum(is_used) - 1
-            similar = similar._replace(pairs=positions[similar.pairs])
-            dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
+        self._store(solution.factor, solution, history)
 
+    @contextmanager
+    def _pair_solver(self, X: Samples, classes: ClassRanges | None) -> Iterator[PairSolver]:
         if not self.diagonal:
             check_dimensions(X)
-        start: Array | None = self.components_ if self._starts_warm() else None
         with start_workers(self.n_jobs) as workers, progress_bar("MMC", self.verbose) as show:
             history = History(show)
             settings = Settings(
@@ -245,7 +264,16 @@ class MMC(ConvexLearner):
             )
             prior = self.prior if self.alpha else "diagonal"
             scales, self.prior_ = prior_scales(X, prior, classes, workers)
-            kind = DiagonalProblem if self.diagonal else FullProblem
-            problem = kind(X, scales, similar, dissimilar, settings, workers)
-            solution = problem.solve(start, n_components, history)
-        self._store(solution.factor, solution, history)
+            yield PairSolver(X, scales, bool(self.diagonal), settings, workers, history)
+
+
+def _unweighted(pairs: Array) -> WeightedPairs:
+    return WeightedPairs(pairs, np.ones(len(pairs)))
+
+
+def _separable(X: Samples, dissimilar: WeightedPairs) -> tuple[WeightedPairs, int]:
+    """The pairs of unequal rows, and the number of the others."""
+    identical = identical_rows(X, dissimilar.pairs)
+    if identical.all():
+        raise ValueError("Every dissimilar pair joins identical rows, which no metric can part.")
+    return dissimilar.where(~identical) if identical.any() else dissimilar, int(identical.sum())

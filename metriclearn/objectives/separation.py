@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from metriclearn._linalg import squared_norms
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples
 from metriclearn.distances._pair_list import PairList
@@ -52,17 +53,16 @@ class StoredSpectrum(_FullSpectrum):
     """Holds each pair's difference as a column, which is faster while pairs are few."""
 
     def __init__(self, differences: Array) -> None:
-        self._differences, self.n_dims = differences, len(differences)
-        self._blocks = row_blocks(differences.shape[1], max(512, 2**15 // self.n_dims))
+        self.n_dims = len(differences)
+        blocks = row_blocks(differences.shape[1], max(512, 2**15 // self.n_dims))
+        self._blocks = [(block, differences[:, block].copy()) for block in blocks]
 
     def measure(self, factor: Array) -> Array:
-        mapped = factor @ self._differences
-        return np.einsum("ij,ij->j", mapped, mapped)
+        return np.concatenate([squared_norms((factor @ part).T) for _, part in self._blocks])
 
     def scatter(self, weights: Array) -> Array:
         total = np.zeros((self.n_dims, self.n_dims))
-        for block in self._blocks:
-            columns = self._differences[:, block]
+        for block, columns in self._blocks:
             total += (columns * weights[block]) @ columns.T
         return total
 

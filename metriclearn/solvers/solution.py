@@ -23,7 +23,7 @@ class Solution:
 class History:
     """One record for each time that the objective over every constraint was known."""
 
-    def __init__(self, show: Callable[[int, float, float], None]) -> None:
+    def __init__(self, show: Callable[[int, str], None]) -> None:
         self.records: list[dict[str, float]] = []
         self.n_iter = 0
         self._show, self._started, self._pass = show, time.perf_counter(), 1
@@ -39,7 +39,7 @@ class History:
                 "duality_gap": float(gap),
             }
         )
-        self._show(self.n_iter + n_iter, objective, gap)
+        self._show(self.n_iter + n_iter, f"objective={objective:.6g}, gap={gap:.2e}")
 
     def skip(self, n_iter: int) -> None:
         """Count the iterations of a solver that has finished."""
