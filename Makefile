@@ -9,12 +9,12 @@ demo: .venv/runtime.stamp
 	$(BIN)/python -m metriclearn
 
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e . 'scikit-learn==1.6.0' pytest hypothesis pandas polars
-	.venv-oldest/bin/python -m pytest -q
+	.venv-oldest/bin/pip install -q -e '.[dev]' 'scikit-learn==1.6.0'
+	.venv-oldest/bin/python -m pytest -q -n 2
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -26,6 +26,7 @@ docs: .venv/dev.stamp
 	$(BIN)/sphinx-build -q -W --keep-going docs docs/_build
 
 benchmarks: .venv/dev.stamp .venv-peers/peers.stamp
+	$(BIN)/pip install -q -e '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(if $(DATA),--data $(DATA)) $(SUITES)
 
 $(BIN)/python:

@@ -5,14 +5,16 @@ from pathlib import Path
 
 from benchmarks.data import DataSets
 from benchmarks.report import RESULTS
-from benchmarks.suites import accuracy, kernels, lmnn, mmc
+from benchmarks.suites import accuracy, family, kernels, lmnn, mmc, networks, recognition
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(lmnn.lmnn_speed, lmnn.lmnn_large, lmnn.lmnn_memory, lmnn.lmnn_rules),
         *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy),
-        *(kernels.neighbors, kernels.startup),
+        *(family.family, family.nca, kernels.neighbors, kernels.startup),
+        *(networks.networks, networks.losses, networks.triplet_step),
+        *(recognition.false_accepts, recognition.large_gallery),
     )
 }
 

@@ -1,9 +1,61 @@
 """Learn distances from labels, pairs or triplets, inside scikit-learn."""
 
-from metriclearn import constraints, distances
-from metriclearn.linear.lmnn import LMNN
-from metriclearn.linear.lmnn_classifier import LMNNClassifier
-from metriclearn.linear.mmc import MMC
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+from metriclearn import constraints, distances, metrics
+from metriclearn.linear import (
+    ITML,
+    LFDA,
+    LMNN,
+    LSML,
+    MLKR,
+    MMC,
+    NCA,
+    RCA,
+    SCML,
+    SDML,
+    Covariance,
+    LMNNClassifier,
+)
+from metriclearn.persistence import load, save
+from metriclearn.verification.gallery import Gallery
+from metriclearn.verification.pair_classifier import PairClassifier
+
+if TYPE_CHECKING:
+    from metriclearn.deep import CrossDomainSiamese as CrossDomainSiamese
+    from metriclearn.deep import Pretrained as Pretrained
+    from metriclearn.deep import Siamese as Siamese
 
 __version__ = "0.1.0"
-__all__ = ["LMNN", "MMC", "LMNNClassifier", "constraints", "distances"]
+# The names that need an extra are left out, so that ``import *`` works without it.
+__all__ = [
+    "ITML",
+    "LFDA",
+    "LMNN",
+    "LSML",
+    "MLKR",
+    "MMC",
+    "NCA",
+    "RCA",
+    "SCML",
+    "SDML",
+    "Covariance",
+    "Gallery",
+    "LMNNClassifier",
+    "PairClassifier",
+    "constraints",
+    "distances",
+    "load",
+    "metrics",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch and matplotlib only for those who use them."""
+    if name in ("CrossDomainSiamese", "Pretrained", "Siamese"):
+        return getattr(_import_module("metriclearn.deep"), name)
+    if name in ("compat", "deep", "plot"):
+        return _import_module(f"metriclearn.{name}")
+    raise AttributeError(f"module 'metriclearn' has no attribute {name!r}")

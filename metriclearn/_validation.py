@@ -68,7 +68,7 @@ def _is_missing(label: Any) -> bool:
         return True
 
 
-def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Array, Array]:
+def read_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Array, Array]:
     """Return the sorted classes, and each row's position among them."""
     if y is None:
         raise ValueError("Fitting requires y to be passed, but the target y is None.")
@@ -98,6 +98,12 @@ def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Ar
         raise ValueError("y mixes kinds of label. Use only strings or only numbers.") from error
     if any(isinstance(label, float | np.floating) and label % 1 for label in classes):
         raise ValueError("Unknown label type: y is continuous. Pass class labels, or bin it.")
+    return classes, codes
+
+
+def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Array, Array]:
+    """:func:`read_labels`, for learning."""
+    classes, codes = read_labels(y, n_samples)
     if len(classes) < 2:
         count = "1 class" if len(classes) else "no class"
         raise ValueError(f"y has {count}, and learning a distance needs at least two.")
@@ -125,15 +131,15 @@ def check_indices(name: str, indices: ArrayLike, n_columns: int, n_samples: int)
     return array.astype(np.intp, copy=False)
 
 
-def check_pair_labels(same: ArrayLike, n_pairs: int) -> Array:
+def check_pair_labels(same: ArrayLike, n_pairs: int, name: str = "same") -> Array:
     """Turn booleans, 0/1 or -1/+1 into booleans."""
     labels = np.asarray(same)
     if labels.shape != (n_pairs,):
-        raise ValueError(f"same must hold one label for each of {n_pairs} pairs: {labels.shape}.")
+        raise ValueError(f"{name} must hold a label for each of {n_pairs} pairs: {labels.shape}.")
     is_similar = labels == 1
     others = labels[~is_similar]
     if not ((others == 0).all() or (others == -1).all()):
-        raise ValueError("same must hold booleans, 0 and 1, or -1 and +1, where 1 means similar.")
+        raise ValueError(f"{name} must hold booleans, 0 and 1, or -1 and +1, where 1 is similar.")
     return is_similar
 
 

@@ -26,6 +26,11 @@ MOST_COMPONENT_ENTRIES = 2**28
 class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """A transformer after which Euclidean distance is the learned distance."""
 
+    _has_two_domains = False
+    _learns_from_classes = True
+    # Private attributes that a saved file keeps, beside those that end in an underscore.
+    _saved_privately: tuple[str, ...] = ()
+
     def _embed(self, X: SamplesLike) -> Array:
         """``transform``, untouched by ``set_output``."""
         raise NotImplementedError
@@ -174,8 +179,8 @@ class LinearLearner(MetricLearner):
         return tags
 
 
-class ConvexLearner(LinearLearner):
-    """A linear learner that iterates until it has proven its objective near the optimum."""
+class IterativeLearner(LinearLearner):
+    """A linear learner that iterates to a proven gap, or if it is not convex to a local minimum."""
 
     tol: float
     max_iter: int

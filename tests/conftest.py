@@ -1,4 +1,11 @@
+import os
+
 from hypothesis import HealthCheck, settings
+
+os.environ["MPLBACKEND"] = "Agg"
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Test processes run side by side, so idle OpenMP threads must not spin.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 settings.register_profile(
     "seeded",

@@ -8,12 +8,35 @@ import numpy as np
 from hypothesis import strategies as st
 from sklearn.neighbors import KNeighborsClassifier
 
-from metriclearn import LMNN, MMC
+from metriclearn import ITML, LFDA, LMNN, LSML, MLKR, MMC, NCA, RCA, SCML, SDML, Covariance
 
 # Every learner listed here gets the shared input, property and scikit-learn tests.
-LEARNERS = [LMNN, MMC]
+LEARNERS = [LMNN, MMC, ITML, LSML, SDML, SCML, NCA, LFDA, RCA, MLKR, Covariance]
+FROM_CLASSES = [learner for learner in LEARNERS if learner not in (MLKR, Covariance)]
+# The options under which a learner solves its published problem, where they differ.
+PUBLISHED = {
+    LMNN: {"alpha": 0, "n_passes": 1},
+    MMC: {"alpha": 0},
+    RCA: {"shrinkage": 0},
+    LFDA: {"shrinkage": 0, "prior": "isotropic"},
+}
 
 seeds = st.integers(0, 2**31 - 1)
+
+
+def build(learner, **options):
+    """A seeded learner, with those of the options that it has."""
+    known = learner().get_params()
+    options = {"random_state": 0, "n_pairs": 3000} | options
+    return learner(**{name: value for name, value in options.items() if name in known})
+
+
+def pictures(n_classes=6, n_each=10, side=16, seed=0):
+    """Each class is a smooth pattern, seen through noise. The patterns ignore the seed."""
+    patterns = np.random.default_rng(99).uniform(40, 215, (n_classes, 4, 4))
+    y = np.arange(n_classes * n_each) % n_classes
+    noise = np.random.default_rng(seed).normal(0, 25, (len(y), side, side))
+    return (np.kron(patterns, np.ones((side // 4,) * 2))[y] + noise).clip(0, 255).astype("u1"), y
 
 
 def blobs(seed=0, n_rows=150):

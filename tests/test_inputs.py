@@ -1,6 +1,7 @@
 """Inputs that users bring, for every linear learner."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
-from metriclearn import base
+from metriclearn import LMNN, MMC, SDML, Covariance, base
 from tests.support import (
+    FROM_CLASSES,
     LEARNERS,
+    PUBLISHED,
     assert_same_metric,
     assert_usable,
     blobs,
+    build,
     held_out_accuracy,
     small_problem,
 )
@@ -23,15 +27,30 @@ from tests.support import (
 
 @pytest.fixture(params=LEARNERS)
 def make(request):
-    return lambda **options: request.param(random_state=0, **options)
+    return partial(build, request.param)
 
 
-@pytest.fixture(params=["default", "published"])
-def make_either(request, make):
-    options = {"alpha": 0} if request.param == "published" else {}
-    if options and hasattr(make(), "n_passes"):
-        options["n_passes"] = 1
-    return lambda **more: make(**options, **more)
+@pytest.fixture(params=FROM_CLASSES)
+def make_supervised(request):
+    return partial(build, request.param)
+
+
+def variants(learners):
+    published = [(kind, PUBLISHED[kind]) for kind in learners if kind in PUBLISHED]
+    return [
+        pytest.param(
+            partial(build, kind, **options), id=kind.__name__ + "-published" * bool(options)
+        )
+        for kind, options in [(kind, {}) for kind in learners] + published
+    ]
+
+
+ITERATIVE = [learner for learner in LEARNERS if hasattr(learner(), "max_iter")]
+
+
+@pytest.fixture(params=variants(LEARNERS))
+def make_either(request):
+    return request.param
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-4, 0), (1e3, 0), (1e6, 0), (1, 1e6), (1e-90, 0)])
@@ -41,8 +60,8 @@ def test_scale_and_shift_do_not_matter(make_either, scale, shift):
 
 
 @pytest.mark.parametrize("loudness", [1, 1e4, 1e12])
-def test_one_loud_noise_column_does_not_matter(make, loudness):
-    assert held_out_accuracy(make(), lambda X: X * np.r_[np.ones(9), loudness]) >= 0.95
+def test_one_loud_noise_column_does_not_matter(make_supervised, loudness):
+    assert held_out_accuracy(make_supervised(), lambda X: X * np.r_[np.ones(9), loudness]) >= 0.95
 
 
 def test_constant_and_redundant_columns_do_not_matter(make_either):
@@ -66,8 +85,8 @@ def test_degenerate_data_gives_a_usable_metric(make_either, case):
         "far apart": (X + 1e4 * y[:, None], y),
         "one feature": (X[:, :1], y),
     }[case]
-    model = make_either()
-    if case == "contradictions" and model.__class__.__name__ == "MMC":
+    model = make_either(n_pairs=None)
+    if case == "contradictions" and hasattr(model, "n_pairs"):
         with pytest.warns(UserWarning, match="identical rows"):
             model.fit(X, y)
     else:
@@ -119,13 +138,19 @@ def test_sparse_input_gives_the_dense_result(
     if stays_sparse:
         monkeypatch.setattr(base, "MOST_ENTRIES_DENSIFIED", 0)
     model, expected = make_either(tol=1e-5).fit(container(X), y), make_either(tol=1e-5).fit(X, y)
-    assert model.objective_ == pytest.approx(expected.objective_, rel=1e-4)
+    if not np.isnan(getattr(model, "duality_gap_", np.nan)):
+        assert model.objective_ == pytest.approx(expected.objective_, rel=1e-4)
     distances = expected.pairwise_distances(X)
     assert_allclose(model.pairwise_distances(container(X)), distances, atol=0.02 * distances.max())
 
 
-@pytest.mark.parametrize("shape", [(60, 400_000), (20_000, 700)])
-def test_large_sparse_input_is_not_made_dense(make, shape):
+@pytest.mark.parametrize(
+    ("learner", "shape"),
+    [(learner, (60, 400_000)) for learner in LEARNERS if learner is not SDML]
+    + [(learner, (20_000, 700)) for learner in (LMNN, MMC, Covariance)],
+)
+def test_large_sparse_input_is_not_made_dense(learner, shape):
+    make = partial(build, learner, n_basis=3)
     rng = np.random.default_rng(0)
     y = np.arange(shape[0]) % 4
     noise = sparse.random_array((shape[0], shape[1] - 2), density=4 / shape[1], rng=rng)
@@ -157,8 +182,8 @@ def test_frames_keep_their_names(make, library):
         model.transform(frame[names[::-1]])
 
 
-def test_the_names_of_labels_do_not_matter(make):
-    X, y = blobs()
+def test_the_names_of_labels_do_not_matter(make_supervised):
+    make, (X, y) = make_supervised, blobs()
     flags = y == 0
     expected = make().fit(X, flags)
     words = np.where(flags, "cat", "dog")
@@ -213,9 +238,9 @@ X_GOOD, Y_GOOD = small_problem(0)
         (sparse.eye_array(5000), np.arange(5000) % 2, "PCA"),
     ],
 )
-def test_bad_data_is_named_and_leaves_a_fitted_model_as_it_was(make, X, y, message):
+def test_bad_data_is_named_and_leaves_a_fitted_model_as_it_was(make_supervised, X, y, message):
     frame = pd.DataFrame(blobs()[0]).add_prefix("x")
-    model = make().fit(frame, blobs()[1])
+    model = make_supervised().fit(frame, blobs()[1])
     before = model.transform(frame)
     with pytest.raises(ValueError, match=message):
         model.fit(X, y)
@@ -238,18 +263,23 @@ def test_bad_data_is_named_and_leaves_a_fitted_model_as_it_was(make, X, y, messa
         {"warm_start": "no"},
     ],
 )
-def test_a_bad_parameter_is_named(make, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        make(**options).fit(*blobs())
+def test_a_bad_parameter_is_named(options):
+    (name,) = options
+    for learner in LEARNERS:
+        if hasattr(learner(), name):
+            with pytest.raises(ValueError, match=name):
+                learner(**options).fit(*blobs())
 
 
+@pytest.mark.parametrize("make_either", variants(ITERATIVE))
 def test_reaching_max_iter_warns(make_either):
     with pytest.warns(ConvergenceWarning, match="max_iter=1 "):
         model = make_either(max_iter=1, tol=1e-9).fit(*blobs())
     assert model.converged_ is False
-    assert model.duality_gap_ > model.tol
+    assert not model.duality_gap_ <= model.tol
 
 
+@pytest.mark.parametrize("make_either", variants(ITERATIVE))
 def test_a_warm_start_needs_fewer_iterations_and_the_same_features(make_either):
     X, y = blobs()
     model = make_either(warm_start=True, tol=1e-4).fit(X, y)
@@ -260,6 +290,7 @@ def test_a_warm_start_needs_fewer_iterations_and_the_same_features(make_either):
         model.fit(X[:, :5], y)
 
 
+@pytest.mark.parametrize("make", variants(ITERATIVE))
 def test_verbose_shows_the_objective_and_the_gap(make, capsys):
     make().fit(*blobs())
     assert capsys.readouterr() == ("", "")

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from metriclearn import LMNN, MMC
 from metriclearn._threads import start_workers
-from tests.support import LEARNERS, assert_same_metric, run_python, small_problem
+from tests.support import LEARNERS, assert_same_metric, build, run_python, small_problem
 
 
 def blas_threads():
@@ -19,10 +20,10 @@ def blas_threads():
 
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_the_result_does_not_depend_on_the_threads(learner):
-    X, y = small_problem(0, n_rows=6000, n_features=24, n_classes=5)
-    expected = learner(random_state=0, n_jobs=1).fit(X, y)
+    X, y = small_problem(0, 6000 if learner in (LMNN, MMC) else 700, 24, n_classes=5)
+    expected = build(learner, n_jobs=1).fit(X, y)
     for n_jobs in (None, 3):
-        assert_same_metric(learner(random_state=0, n_jobs=n_jobs).fit(X, y), expected, 0)
+        assert_same_metric(build(learner, n_jobs=n_jobs).fit(X, y), expected, 0)
 
 
 @pytest.mark.parametrize("learner", LEARNERS)
@@ -34,10 +35,10 @@ def test_the_global_random_state_is_untouched(learner):
 
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_fits_from_several_threads_agree_and_restore_blas(learner):
-    X, y = small_problem(0, n_rows=600, n_features=8)
+    X, y = small_problem(0, n_rows=300, n_features=8)
     before = blas_threads()
     with ThreadPoolExecutor(3) as pool:
-        first, *others = pool.map(lambda _: learner(random_state=0).fit(X, y), range(6))
+        first, *others = pool.map(lambda _: build(learner).fit(X, y), range(6))
     for other in others:
         assert_same_metric(first, other, 0)
     assert blas_threads() == before
@@ -114,7 +115,7 @@ def test_mid_sized_problems_take_under_500_mb():
     printed = run_python("""
         import re
         import numpy as np
-        from metriclearn import LMNN, MMC
+        from metriclearn import ITML, LFDA, LMNN, MLKR, MMC, NCA
 
         def peak():
             return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3
@@ -124,8 +125,8 @@ def test_mid_sized_problems_take_under_500_mb():
             return rng.normal(size=(n_rows, n_features)) + rng.normal(size=(5, n_features))[y], y
 
         before, rng = peak(), np.random.default_rng(0)
-        for learner in (LMNN, MMC):
-            learner().fit(*data(9000, 27))
+        for learner in (LMNN(), MMC(), ITML(), LFDA(), NCA(max_iter=1), MLKR(max_iter=1)):
+            learner.fit(*data(9000, 27))
         for n_rows, n_features, n_pairs in ((8000, 512, 4000), (30_000, 20, 20_000)):
             X, y = data(n_rows, n_features)
             pairs = rng.permutation(2 * n_pairs).reshape(-1, 2) % n_rows

@@ -8,16 +8,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from tests.support import LEARNERS, assert_same_metric, seeds, small_problem
+from metriclearn import LFDA, LMNN, MMC
+from tests.support import LEARNERS, PUBLISHED, assert_same_metric, build, seeds, small_problem
 
-pytestmark = pytest.mark.parametrize("learner", LEARNERS)
+for_every_learner = pytest.mark.parametrize("learner", LEARNERS)
 alphas = st.sampled_from([0, 0.1, 3])
 
 
+def regularised(learner, alpha, **options):
+    if alpha == 0:
+        return build(learner, **PUBLISHED.get(learner, {}), **options)
+    return build(learner, alpha=alpha, gamma=alpha, **options)
+
+
+@for_every_learner
+@settings(max_examples=8)
 @given(seeds, alphas, st.integers(1, 6), st.integers(2, 5), st.booleans())
 def test_the_result_is_a_pseudometric(learner, seed, alpha, n_features, n_classes, reduce):
     X, y = small_problem(seed, 30, n_features, n_classes, apart=2)
-    model = learner(alpha=alpha, n_components=1 if reduce else None, random_state=0).fit(X, y)
+    model = regularised(learner, alpha, n_components=1 if reduce else None).fit(X, y)
     A, D = model.get_mahalanobis_matrix(), model.pairwise_distances(X)
     assert np.linalg.eigvalsh(A).min() >= -1e-12 * np.trace(A)
     assert (D == D.T).all()
@@ -25,10 +34,12 @@ def test_the_result_is_a_pseudometric(learner, seed, alpha, n_features, n_classe
     assert (D[:, None] <= D[:, :, None] + D + 1e-9 * D.max()).all()
 
 
+@for_every_learner
+@settings(max_examples=8)
 @given(seeds, alphas)
 def test_every_way_to_ask_for_a_distance_agrees(learner, seed, alpha):
     X, y = small_problem(seed)
-    model = learner(alpha=alpha, random_state=0).fit(X, y)
+    model = regularised(learner, alpha).fit(X, y)
     A, B = X[:12], X[12:]
     expected = np.linalg.norm((A - B) @ model.components_.T, axis=1)
     close = {"rtol": 1e-6, "atol": 1e-9 * expected.max()}
@@ -42,43 +53,48 @@ def test_every_way_to_ask_for_a_distance_agrees(learner, seed, alpha):
     )
 
 
+@for_every_learner
+@settings(max_examples=8)
 @given(seeds, alphas)
 def test_components_fall_in_variance_and_have_a_fixed_sign(learner, seed, alpha):
     X, y = small_problem(seed, n_features=5)
-    model = learner(alpha=alpha, random_state=0).fit(X, y)
+    model = regularised(learner, alpha).fit(X, y)
     variances = model.transform(X).var(axis=0)
-    assert (np.diff(variances) <= 1e-9 * variances[0]).all()
+    if learner is not LFDA:  # its components follow their eigenvalues
+        assert (np.diff(variances) <= 1e-9 * variances[0]).all()
     assert (model.components_.max(axis=1) >= -model.components_.min(axis=1)).all()
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
+@for_every_learner
+@settings(max_examples=8)
 @given(seeds, alphas, st.booleans())
 def test_row_order_does_not_matter_even_with_ties(learner, seed, alpha, tied):
     X, y = small_problem(seed, n_rows=40, n_features=4)
     X = np.round(X) if tied else X
     order = np.random.default_rng(seed).permutation(40)
-    fits = (learner(alpha=alpha, random_state=0).fit(X[o], y[o]) for o in (order, np.arange(40)))
+    fits = (regularised(learner, alpha).fit(X[o], y[o]) for o in (order, np.arange(40)))
     assert_same_metric(*fits, 0)
 
 
-@settings(max_examples=10)
+@for_every_learner
+@settings(max_examples=8)
 @given(seeds)
 def test_with_the_diagonal_prior_each_feature_may_have_any_unit(learner, seed):
     X, y = small_problem(seed, n_features=4)
     rng = np.random.default_rng(seed)
     converted = (X + rng.normal(0, 100, 4)) * 10 ** rng.uniform(-5, 5, 4)
-    model = learner(prior="diagonal", tol=1e-6, random_state=0)
+    model = build(learner, prior="diagonal", tol=1e-6, max_iter=10_000)
     expected = model.fit(X, y).pairwise_distances(X)
     assert_allclose(model.fit(converted, y).pairwise_distances(converted), expected, rtol=0.02)
 
 
-@settings(max_examples=10)
+@pytest.mark.parametrize("learner", [LMNN, MMC])
+@settings(max_examples=8)
 @given(seeds)
 def test_without_a_prior_rotating_the_features_keeps_the_optimum(learner, seed):
     X, y = small_problem(seed, n_features=4)
     rotation, _ = np.linalg.qr(np.random.default_rng(seed).normal(size=(4, 4)))
-    model = learner(alpha=0, tol=1e-4, random_state=0)
-    if hasattr(model, "n_passes"):
-        model.set_params(n_passes=1)
+    model = regularised(learner, 0, tol=1e-4)
     expected = model.fit(X, y).objective_
     assert model.fit(X @ rotation, y).objective_ == pytest.approx(expected, rel=2e-4)

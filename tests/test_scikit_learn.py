@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import estimator_checks
 
 from metriclearn import LMNN, MMC, LMNNClassifier
-from tests.support import LEARNERS, blobs
+from tests.support import LEARNERS, blobs, build
 
 VARIANTS = [
     *(learner() for learner in LEARNERS),
@@ -50,9 +50,9 @@ def test_checks_that_are_not_run_by_default(learner, check):
     getattr(estimator_checks, check)(learner.__name__, learner())
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("learner", [LMNN, MMC])
 def test_nested_cross_validation_in_two_processes(learner):
-    pipeline = Pipeline([("metric", learner(random_state=0)), ("knn", KNeighborsClassifier(3))])
+    pipeline = Pipeline([("metric", build(learner)), ("knn", KNeighborsClassifier(3))])
     search = GridSearchCV(
         pipeline, {"metric__alpha": [0.5, 5]}, cv=2, n_jobs=2, error_score="raise"
     )
@@ -62,7 +62,7 @@ def test_nested_cross_validation_in_two_processes(learner):
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_pickle_then_clone(learner):
     X, y = blobs()
-    model = learner(random_state=0).fit(X, y)
+    model = build(learner).fit(X, y)
     loaded = pickle.loads(pickle.dumps(model))
     assert_array_equal(loaded.transform(X), model.transform(X))
     assert_array_equal(clone(loaded).fit(X, y).transform(X), model.transform(X))

@@ -70,3 +70,21 @@ def mlpack_lmnn() -> Fit:
         return {"L": mlpack.lmnn(input_=X, labels=y, k=3, optimizer="lbfgs")["output"].T}
 
     return fit
+
+
+def metric_learn_defaults(learner: str) -> Fit:
+    import metric_learn
+
+    kind = getattr(metric_learn, f"{learner}_Supervised", None) or getattr(metric_learn, learner)
+
+    def fit(problem: Problem) -> dict[str, Any]:
+        model = kind()
+        if "random_state" in model.get_params():
+            model.set_params(random_state=0)
+        try:
+            L = model.fit(problem["X"], problem["y"]).components_
+        except (ValueError, RuntimeError, TypeError, np.linalg.LinAlgError):
+            return {"L": None}
+        return {"L": L.real if np.isfinite(L).all() and L.any() else None}
+
+    return fit

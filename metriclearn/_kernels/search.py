@@ -86,24 +86,27 @@ def _replace_top(found: Array, distances: Array, row: int, index: int, value: fl
 def nearest_within(
     queries: Array,
     references: Array,
+    first_index: int,
     probes: Array,
     tiles: Array,
+    transposed: bool,
     half_norms: Array,
     half_scale: float,
     skipped: Array,
     scores: Array,
-    radii: Array,
     found: Array,
     distances: Array,
     counts: Array,
+    radii: Array,
 ) -> None:
     """Fill each query's heap with its nearest references at a squared distance below its radius.
 
     ``half_norms[q] - (probes @ tiles[t])[q, c]`` must not exceed ``half_scale`` times the squared
-    distance to reference c of tile t. References in ``range(*skipped[q])`` are left out.
+    distance to reference c of tile t, where ``transposed`` says to take ``tiles[t].T``. References
+    in ``range(*skipped[q])`` are left out, and the others are numbered from ``first_index``.
     A full heap's radius shrinks, in place, to its farthest entry.
     """
-    width = tiles.shape[2]
+    width = scores.shape[1]
     capacity = found.shape[1]
     all_skip_from, all_skip_to = 0, len(references)
     for query in range(len(queries)):
@@ -114,7 +117,10 @@ def nearest_within(
         first = tile * width
         if all_skip_from <= first and first + width <= all_skip_to:
             continue
-        np.dot(probes, tiles[tile], scores)
+        if transposed:
+            np.dot(probes, tiles[tile].T, scores)
+        else:
+            np.dot(probes, tiles[tile], scores)
         for query in range(len(queries)):
             bar = half_norms[query] - half_scale * radii[query]
             for start in range(0, width, LANES):
@@ -130,6 +136,7 @@ def nearest_within(
                     distance = _squared_distance(queries, query, references, index)
                     if distance >= radii[query]:
                         continue
+                    index += first_index
                     if counts[query] < capacity:
                         _push(found, distances, query, counts[query], index, distance)
                         counts[query] += 1

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from metriclearn._linalg import content_keys
 from metriclearn._typing import Array, Samples
@@ -35,3 +37,9 @@ def group_by_class(codes: Array, order: Array | None = None) -> ClassRanges:
 def order_by_content(X: Samples) -> Array:
     """An order of the rows that shuffling does not change, so ties always break the same way."""
     return np.argsort(content_keys(X), kind="stable")
+
+
+def linked_groups(links: Array, n_nodes: int) -> Array:
+    """Number the nodes so that linked ones share a number."""
+    graph = sparse.coo_array((np.ones(len(links)), tuple(links.T)), shape=(n_nodes, n_nodes))
+    return connected_components(graph, directed=False)[1]

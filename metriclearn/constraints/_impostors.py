@@ -12,7 +12,7 @@ from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_number
 from metriclearn.constraints._targets import find_targets, grouped_rows
 from metriclearn.distances._pair_list import PairList, starts_of
-from metriclearn.distances._scatter import squared_differences
+from metriclearn.distances._scatter import pair_lengths
 from metriclearn.distances._sieve import Sieve
 
 
@@ -152,9 +152,7 @@ def impostors(
     points = dense(grouped).astype(np.float64, copy=False)
     with start_workers(n_jobs) as workers:
         targets = find_targets(points, classes, n_neighbors, workers)
-        blocks = squared_differences(points, targets.to_array())
-        to_targets = np.concatenate([squares.sum(axis=1) for _, squares in blocks])
-        radii = margin + farthest_target(targets, to_targets)
+        radii = margin + farthest_target(targets, pair_lengths(points, targets.to_array()))
         search = ImpostorSearch(points, classes.of_each_row(), targets, radii)
         parts = workers.map(
             lambda rows: np.vstack([pairs.to_array() for pairs in search.stream(rows)]),

@@ -1,10 +1,11 @@
-"""Pairs of rows with their nearest rows of the same class and of other classes."""
+"""Constraints that join rows with their nearest rows of the same class and of other classes."""
 
 import numpy as np
 
 from metriclearn._threads import Workers
-from metriclearn._typing import Array
+from metriclearn._typing import Array, Samples
 from metriclearn.constraints._classes import ClassRanges
+from metriclearn.constraints._targets import find_targets
 from metriclearn.distances._neighbors import own_rows, search_neighbors
 
 
@@ -28,3 +29,14 @@ def nearest_pairs(
     k = min(n_neighbors, len(points))
     found = search_neighbors(points, points[anchors], k, ranges, workers)
     return np.vstack(similar), _as_pairs(anchors, found)
+
+
+def nearest_triplets(
+    points: Samples, classes: ClassRanges, n_targets: int, n_impostors: int, workers: Workers
+) -> Array:
+    """Join each row's targets with each of its nearest rows of other classes."""
+    targets = find_targets(points, classes, n_targets, workers).to_array()
+    k = min(n_impostors, points.shape[0])
+    squares, impostors = search_neighbors(points, points, k, classes.of_each_row(), workers)
+    pair, place = np.nonzero(np.isfinite(squares)[targets[:, 0]])
+    return np.column_stack([targets[pair], impostors[targets[pair, 0], place]])

@@ -12,7 +12,7 @@ from metriclearn.distances._inputs import check_operands
 from metriclearn.distances._sieve import Sieve
 
 
-def _nearest_first(squares: Array, indices: Array, k: int) -> tuple[Array, Array]:
+def nearest_first(squares: Array, indices: Array, k: int) -> tuple[Array, Array]:
     order = np.lexsort((indices, squares))[:, :k]
     rows = np.arange(len(order))[:, None]
     return squares[rows, order], indices[rows, order]
@@ -30,7 +30,7 @@ def _search_dense(
         radii = np.full(rows.stop - rows.start, np.inf)
         matches = sieve.search(dense(queries[rows]), radii, k, skipped[rows])
         matches.distances[np.arange(k) >= matches.counts[:, None]] = np.inf
-        squares[rows], indices[rows] = _nearest_first(matches.distances, matches.indices, k)
+        squares[rows], indices[rows] = nearest_first(matches.distances, matches.indices, k)
 
     n_tried = min(8, len(skipped)) if len(references) > 2048 else 0
     if n_tried:
@@ -63,7 +63,7 @@ def search_neighbors(
             dense(rows[:, filled]), queries[:, filled], k, skipped - part.start, workers
         )
         found += (squared_queries @ is_empty)[:, None]
-        squares, indices = _nearest_first(
+        squares, indices = nearest_first(
             np.hstack([squares, found]), np.hstack([indices, where + part.start]), k
         )
     return squares, indices

@@ -30,6 +30,11 @@ def squared_differences(X: Samples, pairs: Array) -> Iterator[tuple[slice, Sampl
         yield block, rows * rows
 
 
+def pair_lengths(X: Samples, pairs: Array) -> Array:
+    """The squared Euclidean distance of each pair."""
+    return np.concatenate([squares.sum(axis=1) for _, squares in squared_differences(X, pairs)])
+
+
 def pair_scatter(X: Samples, pairs: Array, weights: Array, workers: Workers) -> Array:
     """Accurate enough to tell a null space from small eigenvalues, at d² operations per pair."""
     blocks = pair_blocks(X, len(pairs))
@@ -47,6 +52,20 @@ def pair_scatter(X: Samples, pairs: Array, weights: Array, workers: Workers) -> 
         for part in workers.map(add_up, groups[wave]):
             total += part
     return total
+
+
+def within_scatter(
+    X: Samples, bounds: Array, workers: Workers, weights: Array | None = None
+) -> Array:
+    """The weighted sum of the scatters of the groups ``X[bounds[g]:bounds[g + 1]]``."""
+    sizes = np.diff(bounds)
+    weights = np.ones(len(sizes)) if weights is None else weights
+    # Differences from each group's first row stay sparse, and cancel few digits.
+    pairs = np.column_stack([np.arange(X.shape[0]), np.repeat(bounds[:-1], sizes)])
+    members = sparse.csr_array((np.ones(len(pairs)), pairs[:, 0], bounds))
+    sums = members @ differences(X, pairs)
+    scatter = pair_scatter(X, pairs, np.repeat(weights, sizes), workers)
+    return scatter - dense(sums.T @ (sums * (weights / sizes)[:, None]))
 
 
 def identical_rows(X: Samples, pairs: Array) -> Array:

@@ -10,7 +10,7 @@ from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
 
-_TILE_WIDTH = 256
+TILE_WIDTH = 256
 
 
 class Matches(NamedTuple):
@@ -21,8 +21,13 @@ class Matches(NamedTuple):
     counts: Array
     radii: Array  # every reference nearer than this, squared, is among the matches
 
+    @classmethod
+    def empty(cls, radii: Array, capacity: int) -> "Matches":
+        shape, counts = (len(radii), capacity), np.zeros(len(radii), np.int64)
+        return cls(np.empty(shape, np.int32), np.empty(shape), counts, np.array(radii, np.float64))
 
-def _read_only(array: Array) -> Array:
+
+def read_only(array: Array) -> Array:
     # Numba compiles again for read-only input, so every input is passed that way.
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
@@ -39,7 +44,7 @@ class Sieve:
     def __init__(
         self, references: Array, n_leading: int | None = None, dtype: DTypeLike = np.float32
     ) -> None:
-        self.references = _read_only(references)
+        self.references = read_only(references)
         leading = references[:, :n_leading]
         n_rows, self._n_leading = leading.shape
         self._dtype: np.dtype = np.dtype(dtype)
@@ -48,7 +53,7 @@ class Sieve:
         spread = max(leading.max() - self._centre.min(), self._centre.max() - leading.min())
         self._scale = 1 / max(float(spread), 1e-150)
 
-        width = min(_TILE_WIDTH, -(-n_rows // LANES) * LANES)
+        width = min(TILE_WIDTH, -(-n_rows // LANES) * LANES)
         n_tiles = -(-n_rows // width)
         self._tiles = np.zeros((n_tiles, self._n_leading + 1, width), self._dtype)
         self._total_half_norm = 0.0
@@ -92,25 +97,19 @@ class Sieve:
         points[distant], half_norms[distant] = 0.0, -np.inf
         probes = np.ones((n_queries, self._n_leading + 1), self._dtype)
         probes[:, :-1] = points
-        matches = Matches(
-            np.empty((n_queries, capacity), np.int32),
-            np.empty((n_queries, capacity)),
-            np.zeros(n_queries, np.int64),
-            np.array(radii, dtype=np.float64),
-        )
+        matches = Matches.empty(radii, capacity)
         nearest_within(
-            _read_only(queries),
+            read_only(queries),
             self.references,
+            0,
             probes,
             self._tiles,
+            False,
             half_norms - 64 * float(np.finfo(self._dtype).tiny),
             (0.5 + self._rounding) * self._scale**2,
             np.ascontiguousarray(skipped, dtype=np.int64),
             np.empty((n_queries, self._tiles.shape[2]), self._dtype),
-            matches.radii,
-            matches.indices,
-            matches.distances,
-            matches.counts,
+            *matches,
         )
         return matches
 

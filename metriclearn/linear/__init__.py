@@ -1,1 +1,29 @@
-"""Learners of a linear map, one file each."""
+"""The learners of a linear map, one to a file."""
+
+from metriclearn.linear.covariance import Covariance
+from metriclearn.linear.itml import ITML
+from metriclearn.linear.lfda import LFDA
+from metriclearn.linear.lmnn import LMNN
+from metriclearn.linear.lmnn_classifier import LMNNClassifier
+from metriclearn.linear.lsml import LSML
+from metriclearn.linear.mlkr import MLKR
+from metriclearn.linear.mmc import MMC
+from metriclearn.linear.nca import NCA
+from metriclearn.linear.rca import RCA
+from metriclearn.linear.scml import SCML
+from metriclearn.linear.sdml import SDML
+
+__all__ = [
+    "ITML",
+    "LFDA",
+    "LMNN",
+    "LSML",
+    "MLKR",
+    "MMC",
+    "NCA",
+    "RCA",
+    "SCML",
+    "SDML",
+    "Covariance",
+    "LMNNClassifier",
+]

@@ -29,7 +29,8 @@ class Frame:
     span. Distances between the rows are the same either way.
     """
 
-    def __init__(self, X: Samples, scales: Array, workers: Workers) -> None:
+    def __init__(self, X: Samples, scales: Array, workers: Workers, reduce: bool = True) -> None:
+        check_dimensions(X)
         self._workers = workers
         self._n_features, self._kept = X.shape[1], np.flatnonzero(scales)
         self._scales = scales[self._kept]
@@ -40,7 +41,7 @@ class Frame:
             self.rows = np.subtract(varying, np.einsum("ij->j", varying) / len(X), order="C")
             self.rows *= self._scales
         self._wide_rows: Samples | None = None
-        if self.rows.shape[1] > self.rows.shape[0]:
+        if reduce and self.rows.shape[1] > self.rows.shape[0]:
             self._reduce_to_span()
         self.n_dims: int = self.rows.shape[1]
 
@@ -88,7 +89,11 @@ class Frame:
 
     def components(self, factor: Array, n_components: int) -> Array:
         """The public form of a map: ordered, with fixed signs, and padded with zero rows."""
-        rows = fix_signs(self.to_features(self.leading_rows(factor, n_components)[0]))
+        return self.padded(self.leading_rows(factor, n_components)[0], n_components)
+
+    def padded(self, factor: Array, n_components: int) -> Array:
+        """:meth:`components`, for a map whose rows are already in order."""
+        rows = fix_signs(self.to_features(factor[:n_components]))
         components = np.zeros((n_components, self._n_features))
         components[: len(rows)] = rows
         return components

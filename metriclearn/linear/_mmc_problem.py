@@ -16,6 +16,7 @@ from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import make_points
 from metriclearn.distances._scatter import differences, pair_scatter
 from metriclearn.linear._frame import Frame
+from metriclearn.linear._pair_learner import WeightedPairs
 from metriclearn.linear._prior import feature_variances
 from metriclearn.linear._whitening import free_groups, whiten
 from metriclearn.objectives.separation import (
@@ -35,17 +36,7 @@ from metriclearn.solvers.solution import History, Solution, relative_gap
 SHRINKAGE = 1 / 8
 
 
-class WeightedPairs(NamedTuple):
-    pairs: Array
-    weights: Array
-
-    def where(self, chosen: Array) -> "WeightedPairs":
-        """Select by a mask or by positions."""
-        positions = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        return WeightedPairs(self.pairs.take(positions, axis=0), self.weights[positions])
-
-
-class Settings(NamedTuple):
+class Options(NamedTuple):
     alpha: float
     squared: bool
     solver: str
@@ -62,9 +53,9 @@ class _Problem(ABC):
     # A map that parts dissimilar pairs and no similar one, if there is such a map.
     _free_solution: Array | None = None
 
-    def __init__(self, dissimilar: WeightedPairs, settings: Settings) -> None:
-        self._dissimilar, self._settings = dissimilar, settings
-        self._share = settings.alpha / (1 + settings.alpha)
+    def __init__(self, dissimilar: WeightedPairs, options: Options) -> None:
+        self._dissimilar, self._options = dissimilar, options
+        self._share = options.alpha / (1 + options.alpha)
 
     @abstractmethod
     def _whitened_differences(self) -> Array: ...
@@ -82,45 +73,45 @@ class _Problem(ABC):
     def _components(self, factor: Array, n_components: int) -> Array: ...
 
     def _spread(self, squared_distances: Array) -> float:
-        return spread(squared_distances, self._dissimilar.weights, self._settings.squared)
+        return spread(squared_distances, self._dissimilar.weights, self._options.squared)
 
     def _prior_terms(self, prior_distances: Array, variances: Array) -> tuple[float, float]:
         """The prior's weight in the numerator, and its precision, at which its spread is 1."""
         precision = self._spread(prior_distances) if self._share else 1.0
         # Where similar rows are all copies, they give the prior no scale of their own.
         pull = float(variances.mean() or 1.0)
-        return SHRINKAGE * self._settings.alpha * pull / precision, precision
+        return SHRINKAGE * self._options.alpha * pull / precision, precision
 
     def _minimise(self, start: Array | None, history: History) -> Solution:
-        settings, weights = self._settings, self._dissimilar.weights
+        options, weights = self._options, self._dissimilar.weights
         n_dims = self._spectrum.n_dims
         objective = Separation(
-            self._spectrum, weights, settings.squared, self._share, self._precision
+            self._spectrum, weights, options.squared, self._share, self._precision
         )
         identity = np.ones(n_dims) if self._is_diagonal else np.eye(n_dims)
-        if settings.solver == "cvxpy":
+        if options.solver == "cvxpy":
             check_size(len(weights), n_dims, self._is_diagonal)
             matrix = solve_separation(
                 self._whitened_differences(),
                 weights,
-                settings.squared,
+                options.squared,
                 self._is_diagonal,
                 self._share,
             )
             point = objective.proximal_point(matrix, 1e-20)
             gap = relative_gap(point.exact, objective.floor(point))
             history.record(1, point.exact, gap)
-            return Solution(point.factor, point.exact, gap, gap <= settings.tol, 1)
+            return Solution(point.factor, point.exact, gap, gap <= options.tol, 1)
 
         first = objective.proximal_point(identity / n_dims, 0)
         # Without a prior the tangent's optimum has rank one, where the roots bend too sharply.
-        if settings.squared or self._share:
+        if options.squared or self._share:
             first = objective.tangent_optimum(first)
         if start is not None and (matrix := self._whitened_matrix(start)).any():
             warm = objective.proximal_point(matrix / np.vdot(matrix, identity), 1e-20)
             first = min(first, warm, key=lambda point: point.value)
         optimiser = ProjectedGradient(objective)
-        return descend(objective, optimiser, first, settings.tol, settings.max_iter, history)
+        return descend(objective, optimiser, first, options.tol, options.max_iter, history)
 
     def solve(self, start: Array | None, n_components: int, history: History) -> Solution:
         """The solution's factor is ``components_``, scaled to meet the constraint exactly."""
@@ -149,14 +140,14 @@ class FullProblem(_Problem):
         scales: Array,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
-        settings: Settings,
+        options: Options,
         workers: Workers,
     ) -> None:
         n_pairs = len(dissimilar.pairs)
         stores = n_pairs <= 3 * X.shape[0] and n_pairs * min(X.shape) <= BLOCK_ENTRIES
         if not stores:
             dissimilar = dissimilar.where(np.argsort(dissimilar.pairs[:, 0]))
-        super().__init__(dissimilar, settings)
+        super().__init__(dissimilar, options)
         self._frame = frame = Frame(X, scales, workers)
         self._workers, pairs = workers, self._dissimilar.pairs
         self._differences = dense(differences(frame.rows, pairs)) if stores else None
@@ -210,10 +201,10 @@ class DiagonalProblem(_Problem):
         scales: Array,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
-        settings: Settings,
+        options: Options,
         workers: Workers,
     ) -> None:
-        super().__init__(dissimilar, settings)
+        super().__init__(dissimilar, options)
         self._n_features, self._kept = X.shape[1], np.flatnonzero(scales)
         self._X = X[:, self._kept] if sparse.issparse(X) else X.take(self._kept, axis=1)
         scales = scales[self._kept]
@@ -258,21 +249,3 @@ class DiagonalProblem(_Problem):
             chosen = self._ranking(factor)[:n_components]
             components[np.arange(len(chosen)), self._kept[chosen]] = factor[chosen]
         return components
-
-
-class PairSolver(NamedTuple):
-    """Solves MMC on one set of rows, for any pairs among them."""
-
-    X: Samples
-    scales: Array
-    diagonal: bool
-    settings: Settings
-    workers: Workers
-    history: History
-
-    def solve(
-        self, similar: WeightedPairs, dissimilar: WeightedPairs, start: Array | None, rank: int
-    ) -> Solution:
-        kind = DiagonalProblem if self.diagonal else FullProblem
-        problem = kind(self.X, self.scales, similar, dissimilar, self.settings, self.workers)
-        return problem.solve(start, rank, self.history)

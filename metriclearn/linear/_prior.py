@@ -1,15 +1,38 @@
 """The diagonal matrix towards which ``alpha`` pulls a learned metric."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
+from sklearn.utils import check_array
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
+from metriclearn._linalg import cholesky
 from metriclearn._threads import Workers
 from metriclearn._typing import Array, Samples
+from metriclearn._validation import check_option
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.distances._neighbors import own_rows, search_neighbors
+from metriclearn.linear._frame import MOST_DIMENSIONS
 
 PRIORS = ("auto", "diagonal", "isotropic")
+
+
+def check_prior(prior: Any) -> None:
+    if np.ndim(prior) != 2:
+        check_option("prior", prior, PRIORS)
+
+
+def prior_factor(prior: Any, n_features: int) -> Array:
+    """The upper triangular R for which a given prior matrix is RᵀR."""
+    matrix = check_array(prior, dtype=np.float64, input_name="prior")
+    is_square = matrix.shape == (n_features, n_features)
+    is_symmetric = is_square and np.abs(matrix - matrix.T).max() <= 1e-6 * np.abs(matrix).max()
+    if not is_symmetric or (upper := cholesky(matrix)) is None:
+        raise ValueError(
+            f"prior must be a symmetric, positive definite matrix of side {n_features}."
+        )
+    return upper
 
 
 def feature_variances(X: Samples) -> Array:
@@ -57,7 +80,7 @@ def prior_scales(
     varies = variances > 0
     diagonal = varies / np.sqrt(np.where(varies, variances, 1))
     isotropic = varies / np.sqrt(variances[varies].mean())
-    if prior == "auto" and classes is not None:
+    if prior == "auto" and classes is not None and min(X.shape) <= MOST_DIMENSIONS:
         gains = _strangers_among_neighbours(X, diagonal, classes, workers)
         gains -= _strangers_among_neighbours(X, isotropic, classes, workers)
         if gains.mean() > gains.std() / np.sqrt(len(gains)):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metriclearn._linalg import principal_axes
+from metriclearn._linalg import principal_axes, squared_norms
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
 from metriclearn.distances._neighbors import own_rows, search_neighbors
@@ -38,6 +38,18 @@ def whiten(scatter: Array, alpha: float, prior_precision: float) -> Whitening:
         np.zeros(len(roots)),
         np.linalg.qr(vectors[:, ~kept] / deviations)[0],
     )
+
+
+def shrunk_whitener(scatter: Array, shrinkage: float, total: Array) -> Array:
+    """Columns that whiten a scatter, once it is blended with an identity of the same trace.
+
+    Directions that vary only in the ``total`` scatter get a large, finite weight.
+    """
+    typical = (np.trace(scatter) or np.trace(total)) / len(scatter)
+    basis = whiten((1 - shrinkage) * scatter, max(shrinkage, 1e-12), typical).basis
+    # Where nothing varies, that weight would only magnify rounding error.
+    variances = np.einsum("ij,ij->j", total @ basis, basis) / squared_norms(basis.T)
+    return basis if shrinkage else basis[:, variances > 1e-13 * variances.max()]
 
 
 class FreeGroups(NamedTuple):

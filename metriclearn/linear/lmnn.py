@@ -7,33 +7,30 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from metriclearn._linalg import take_rows
-from metriclearn._progress import progress_bar
-from metriclearn._threads import start_workers
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
     check_count,
-    check_indices,
     check_number,
     check_option,
-    check_weights,
-    encode_labels,
     unchanged_on_error,
 )
-from metriclearn.base import ConvexLearner
-from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
+from metriclearn.base import IterativeLearner
+from metriclearn.constraints._classes import ClassRanges
 from metriclearn.constraints._targets import check_class_sizes, find_targets
 from metriclearn.distances._pair_list import PairList
-from metriclearn.linear._frame import Frame, check_dimensions
+from metriclearn.linear._frame import Frame
 from metriclearn.linear._lmnn_pass import Labelled, Listed, PassSolver
-from metriclearn.linear._prior import PRIORS, prior_scales
-from metriclearn.solvers.solution import History, Solution
+from metriclearn.linear._prior import PRIORS
+from metriclearn.linear._setting import distinct_constraints, in_class_order, open_setting
+from metriclearn.solvers.solution import Solution
 
 SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
 
 
-class BaseLMNN(ConvexLearner):
+class BaseLMNN(IterativeLearner):
     """What the transformer and the classifier share: the parameters, and learning from labels."""
+
+    _saved_privately: tuple[str, ...] = ("_earlier_passes",)
 
     def __init__(
         self,
@@ -93,9 +90,8 @@ class BaseLMNN(ConvexLearner):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
-            classes = group_by_class(encode_labels(y, X.shape[0])[1], order_by_content(X))
+            X, classes = in_class_order(X, y)
             check_class_sizes(classes, self.n_neighbors)
-            X = take_rows(X, classes.order)
             with self._pass_solver(X, classes, n_components) as solver:
                 frame = solver.frame
                 solutions: list[Solution] = []
@@ -120,21 +116,17 @@ class BaseLMNN(ConvexLearner):
     def _pass_solver(
         self, X: Samples, classes: ClassRanges | None, n_components: int
     ) -> Iterator[PassSolver]:
-        check_dimensions(X)
-        with start_workers(self.n_jobs) as workers, progress_bar("LMNN", self.verbose) as show:
-            history = History(show)
-            prior = self.prior if self.alpha else "diagonal"
-            scales, self.prior_ = prior_scales(X, prior, classes, workers)
+        with open_setting(self, X, self.prior if self.alpha else "diagonal", classes) as setting:
             yield PassSolver(
-                Frame(X, scales, workers),
+                setting.frame(),
                 n_components,
                 float(self.margin),
                 float(self.push_weight),
                 float(self.alpha),
                 self.solver,
                 self.max_iter,
-                workers,
-                history,
+                setting.workers,
+                setting.history,
             )
 
     def _warm_starts(self, frame: Frame) -> list[Array]:
@@ -252,13 +244,9 @@ class LMNN(BaseLMNN):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
-            listed = check_indices("triplets", triplets, 3, X.shape[0])
-            weights = check_weights(sample_weight, len(listed))
-            used, listed = np.unique(listed[weights > 0].ravel(), return_inverse=True)
-            listed, copies = np.unique(listed.reshape(-1, 3), axis=0, return_inverse=True)
-            weights = np.bincount(copies.ravel(), weights[weights > 0])
-            targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), len(used))
-            with self._pass_solver(X[used], None, n_components) as solver:
+            X, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
+            targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), X.shape[0])
+            with self._pass_solver(X, None, n_components) as solver:
                 starts = self._warm_starts(solver.frame)
                 start = starts[-1] if starts else None
                 self._finish(

@@ -44,6 +44,8 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     True
     """
 
+    _saved_privately = ("_earlier_passes", "_points", "_class_sizes", "_reaches", "_loss_terms")
+
     def __init__(
         self,
         n_neighbors: int = 3,
@@ -125,6 +127,13 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         check_option("rule", self.rule, ("knn", "energy"))
         queries = self._embed(X)
         n_classes, n_neighbors = len(self.classes_), len(self._reaches)
+        sizes = self._class_sizes  # compiled loops trust these, and they may come from a file
+        if (
+            sizes.min() < 1
+            or self._reaches.shape[1:] != (sizes.sum(),)
+            or len(self._points) != sizes.sum()
+        ):
+            raise ValueError("The stored rows do not match their classes: the model is corrupted.")
         if self.rule == "energy":
             margin, push = self._loss_terms
             with start_workers(self.n_jobs) as workers:

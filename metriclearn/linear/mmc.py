@@ -1,45 +1,19 @@
 """Metric learning from similar and dissimilar pairs."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from metriclearn._linalg import take_rows
-from metriclearn._progress import progress_bar
-from metriclearn._threads import start_workers
-from metriclearn._typing import Array, Samples, SamplesLike
-from metriclearn._validation import (
-    check_count,
-    check_flag,
-    check_indices,
-    check_number,
-    check_option,
-    check_pair_labels,
-    check_weights,
-    encode_labels,
-    make_generator,
-    unchanged_on_error,
-)
-from metriclearn.base import ConvexLearner
-from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
-from metriclearn.constraints._nearest import nearest_pairs
-from metriclearn.constraints._sampling import default_count, sample_pairs
-from metriclearn.distances._scatter import identical_rows
-from metriclearn.linear._frame import check_dimensions
-from metriclearn.linear._mmc_problem import PairSolver, Settings, WeightedPairs
-from metriclearn.linear._prior import PRIORS, prior_scales
-from metriclearn.solvers.solution import History, Solution
+from metriclearn._typing import Array
+from metriclearn._validation import check_flag, check_number, check_option
+from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Options
+from metriclearn.linear._pair_learner import PairLearner, WeightedPairs
+from metriclearn.linear._prior import PRIORS
+from metriclearn.linear._setting import Setting
+from metriclearn.solvers.solution import Solution
 
 SOLVERS = ("auto", "projected_gradient", "cvxpy")
-# Neighbours are ranked in this many leading components, which bounds the search's cost.
-MOST_RANKING_COMPONENTS = 128
 
 
-class MMC(ConvexLearner):
+class MMC(PairLearner):
     """A metric that draws similar pairs together and keeps dissimilar pairs apart.
 
     With d the squared distance under a positive semidefinite A, ``alpha=0`` is the problem of
@@ -149,131 +123,27 @@ class MMC(ConvexLearner):
         self.random_state = random_state
 
     def _check_parameters(self) -> None:
+        super()._check_parameters()
         check_number("alpha", self.alpha, allow_low=True)
         check_option("prior", self.prior, PRIORS)
         check_flag("squared", self.squared)
         check_flag("diagonal", self.diagonal)
-        check_count("n_pairs", self.n_pairs, allow_none=True)
-        check_count("n_neighbors", self.n_neighbors, allow_none=True)
         check_option("solver", self.solver, SOLVERS)
-        self._check_solver_parameters()
 
-    def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Learn from pairs within and between classes: random ones, and then near ones.
+    def _prior_and_neighbors(self) -> tuple[Any, int | None]:
+        return (self.prior, self.n_neighbors) if self.alpha else ("diagonal", None)
 
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-        y : array-like of shape (n_samples,)
-
-        Returns
-        -------
-        self
-        """
-        with unchanged_on_error(self):
-            self._check_parameters()
-            X, n_components = self._validate_training_samples(X)
-            classes = group_by_class(encode_labels(y, X.shape[0])[1], order_by_content(X))
-            X, generator = take_rows(X, classes.order), make_generator(self.random_state)
-            similar, dissimilar = map(_unweighted, sample_pairs(classes, self.n_pairs, generator))
-            dissimilar, n_skipped = _separable(X, dissimilar)
-            start = self.components_ if self._starts_warm() else None
-            with self._pair_solver(X, classes) as solver:
-                if self.alpha and self.n_neighbors:
-                    n_ranking = min(n_components, MOST_RANKING_COMPONENTS)
-                    first = solver.solve(similar, dissimilar, None, n_ranking).factor
-                    n_anchors = (self.n_pairs or default_count(X.shape[0])) // self.n_neighbors
-                    anchors = np.sort(generator.permutation(X.shape[0])[: max(1, n_anchors)])
-                    alike, unlike = nearest_pairs(
-                        X @ first.T, classes, anchors, self.n_neighbors, solver.workers
-                    )
-                    # Among many copies, the nearest rows may say nothing. Random pairs then stay.
-                    alike, unlike = (pairs[~identical_rows(X, pairs)] for pairs in (alike, unlike))
-                    if len(alike) and len(unlike):
-                        similar, dissimilar = _unweighted(alike), _unweighted(unlike)
-                solution = solver.solve(similar, dissimilar, start, n_components)
-            self._finish(solution, solver.history, n_skipped)
-        return self
-
-    def fit_pairs(
+    def _solve(
         self,
-        X: SamplesLike,
-        pairs: ArrayLike,
-        same: ArrayLike,
-        sample_weight: ArrayLike | None = None,
-    ) -> Self:
-        """Learn from pairs that are marked similar or dissimilar.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-        pairs : array-like of int, of shape (m, 2)
-            Row indices into X.
-        same : array-like of shape (m,)
-            Booleans, 0 and 1, or -1 and +1. True and 1 mean similar.
-        sample_weight : array-like of shape (m,), optional
-            A weight of 0 drops a pair, and a weight of 2 repeats it.
-
-        Returns
-        -------
-        self
-        """
-        with unchanged_on_error(self):
-            self._check_parameters()
-            X, n_components = self._validate_training_samples(X)
-            listed = check_indices("pairs", pairs, 2, X.shape[0])
-            is_similar = check_pair_labels(same, len(listed))
-            weighted = WeightedPairs(listed, check_weights(sample_weight, len(listed)))
-            counts = weighted.weights > 0
-            similar, dissimilar = (
-                weighted.where(counts & kind) for kind in (is_similar, ~is_similar)
-            )
-            for name, kind in (("similar", similar), ("dissimilar", dissimilar)):
-                if len(kind.pairs) == 0:
-                    raise ValueError(f"No {name} pair has a positive weight, and MMC needs one.")
-            dissimilar, n_skipped = _separable(X, dissimilar)
-            # Rows that are in no pair must not shape the prior, or cost time.
-            is_used = np.zeros(X.shape[0], bool)
-            is_used[similar.pairs] = is_used[dissimilar.pairs] = True
-            if not is_used.all():
-                X, positions = take_rows(X, np.flatnonzero(is_used)), np.cumsum(is_used) - 1
-                similar = similar._replace(pairs=positions[similar.pairs])
-                dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
-            start = self.components_ if self._starts_warm() else None
-            with self._pair_solver(X, None) as solver:
-                solution = solver.solve(similar, dissimilar, start, n_components)
-            self._finish(solution, solver.history, n_skipped)
-        return self
-
-    def _finish(self, solution: Solution, history: History, n_skipped: int) -> None:
-        if n_skipped:
-            warnings.warn(
-                f"Skipped {n_skipped} dissimilar pairs of identical rows, which no metric can part.",
-                stacklevel=3,
-            )
-        self._store(solution.factor, solution, history)
-
-    @contextmanager
-    def _pair_solver(self, X: Samples, classes: ClassRanges | None) -> Iterator[PairSolver]:
-        if not self.diagonal:
-            check_dimensions(X)
-        with start_workers(self.n_jobs) as workers, progress_bar("MMC", self.verbose) as show:
-            history = History(show)
-            settings = Settings(
-                float(self.alpha), bool(self.squared), self.solver, self.tol, self.max_iter
-            )
-            prior = self.prior if self.alpha else "diagonal"
-            scales, self.prior_ = prior_scales(X, prior, classes, workers)
-            yield PairSolver(X, scales, bool(self.diagonal), settings, workers, history)
-
-
-def _unweighted(pairs: Array) -> WeightedPairs:
-    return WeightedPairs(pairs, np.ones(len(pairs)))
-
-
-def _separable(X: Samples, dissimilar: WeightedPairs) -> tuple[WeightedPairs, int]:
-    """The pairs of unequal rows, and the number of the others."""
-    identical = identical_rows(X, dissimilar.pairs)
-    if identical.all():
-        raise ValueError("Every dissimilar pair joins identical rows, which no metric can part.")
-    return dissimilar.where(~identical) if identical.any() else dissimilar, int(identical.sum())
+        setting: Setting,
+        similar: WeightedPairs,
+        dissimilar: WeightedPairs,
+        start: Array | None,
+        n_components: int,
+    ) -> Solution:
+        kind = DiagonalProblem if self.diagonal else FullProblem
+        options = Options(
+            float(self.alpha), bool(self.squared), self.solver, self.tol, self.max_iter
+        )
+        problem = kind(setting.X, setting.scales, similar, dissimilar, options, setting.workers)
+        return problem.solve(start, n_components, setting.history)

@@ -1,0 +1,151 @@
+"""metriclearn's networks, and pytorch-metric-learning in a plain loop with the same time."""
+
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.pipeline import make_union
+from torch import nn
+from torch.nn import functional
+
+import metriclearn
+from benchmarks.contestants import Fit, Problem
+from metriclearn.deep.losses import TripletLoss
+
+
+def ours(pretrained: str | None = None, **options: Any) -> Fit:
+    if pretrained:
+        options["network"] = metriclearn.Pretrained(pretrained)
+    one, two = metriclearn.Siamese, metriclearn.CrossDomainSiamese
+
+    def fit(problem: Problem) -> dict[str, Any]:
+        if "X_b" in problem:
+            model = two(random_state=0, **options).fit(problem["X"], problem["X_b"])
+            return {"encodings": list(map(model.transform, problem["asked"], "ab"))}
+        model = one(random_state=0, **options).fit(problem["X"], problem["y"])
+        return {"encodings": list(map(model.transform, problem["asked"]))}
+
+    return fit
+
+
+def _pictures(X: np.ndarray) -> tuple[nn.Module, Any]:
+    """Four blocks of convolution, batch norm, pooling and ReLU, with small shifts."""
+    layers: list[nn.Module] = []
+    for n_in, n_out in zip((1, 16, 32, 64), (16, 32, 64, 64), strict=True):
+        layers += [nn.Conv2d(n_in, n_out, 3, padding=1), nn.BatchNorm2d(n_out)]
+        layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+    network = nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(128))
+
+    def read(samples: np.ndarray) -> torch.Tensor:
+        batch = torch.tensor(samples / 255, dtype=torch.float32)[:, None]
+        return (
+            batch.roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3)) if network.training else batch
+        )
+
+    return network.to(memory_format=torch.channels_last), read
+
+
+class _Bag(nn.EmbeddingBag):
+    def forward(self, rows: Any) -> torch.Tensor:
+        terms, offsets, weights = map(torch.from_numpy, (rows.indices, rows.indptr[:-1], rows.data))
+        return super().forward(terms, offsets, functional.dropout(weights, 0.2, self.training))
+
+
+def _letters(X: np.ndarray) -> tuple[nn.Module, Any]:
+    """A one-dimensional CNN that keeps position."""
+    layers = nn.Conv1d(4, 32, 5, padding=2), nn.ReLU(), nn.Conv1d(32, 32, 5, padding=2), nn.ReLU()
+
+    def read(samples: np.ndarray) -> torch.Tensor:
+        letters = samples.astype("U60").view("U1").reshape(len(samples), 1, -1)
+        return torch.tensor(letters == np.array(list("ACGT"))[:, None], dtype=torch.float32)
+
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.2), nn.LazyLinear(128)), read
+
+
+def _sentence_vectors(name: str, sets: list[np.ndarray]) -> list[np.ndarray]:
+    from transformers import AutoModel, AutoTokenizer
+
+    model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+
+    @torch.no_grad()
+    def pool(texts: np.ndarray) -> torch.Tensor:
+        batch = tokenizer(texts.tolist(), padding=True, return_tensors="pt")
+        states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
+        return functional.normalize(states.sum(dim=1))
+
+    return [torch.cat([pool(X[i : i + 64]) for i in range(0, len(X), 64)]).numpy() for X in sets]
+
+
+def peer(max_time: float, network: str = "auto", pretrained: str | None = None) -> Fit:
+    """Adam with cosine decay, class-balanced batches and the multi-similarity loss."""
+    from pytorch_metric_learning.losses import MultiSimilarityLoss
+    from pytorch_metric_learning.samplers import MPerClassSampler
+
+    def fit(problem: Problem) -> dict[str, Any]:
+        torch.manual_seed(0)
+        np.random.seed(0)  # noqa: NPY002  (the sampler draws from it)
+        X, asked, started = problem["X"], problem["asked"], time.perf_counter()
+        y = problem["y"] if "y" in problem else np.tile(np.arange(len(X)), 2)
+        X = np.concatenate([X, problem["X_b"]]) if "X_b" in problem else X
+        if pretrained:
+            X, *asked = _sentence_vectors(pretrained, [X, *asked])
+            model, read, started = nn.Linear(X.shape[1], 128), torch.tensor, time.perf_counter()
+        elif X.ndim == 3:
+            model, read = _pictures(X)
+        elif network == "sequence":
+            model, read = _letters(X)
+        else:
+            words = TfidfVectorizer(ngram_range=(1, 2), dtype=np.float32)
+            n_grams = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), dtype=np.float32)
+            union = make_union(words, n_grams)
+            X, read = union.fit_transform(X), lambda rows: rows
+            model = _Bag(X.shape[1], 128, mode="sum")
+            nn.init.normal_(model.weight, std=0.05)
+            paused = time.perf_counter()
+            asked = list(map(union.transform, asked))
+            started += time.perf_counter() - paused
+        model(read(X[:2]))  # sizes the lazy layers
+        optimiser, loss = torch.optim.Adam(model.parameters(), fused=True), MultiSimilarityLoss()
+        usable = np.flatnonzero(np.bincount(y)[y] > 1)
+        per_class = min(max(4, 128 // len(set(y))), np.bincount(y).max())
+        sampler, batches = MPerClassSampler(y[usable], per_class, None, 20_000), []
+        while (progress := (time.perf_counter() - started) / max_time) < 1:
+            batches = batches or np.array_split(
+                usable[list(sampler)], range(128, len(sampler) - 127, 128)
+            )
+            rows = batches.pop()
+            optimiser.param_groups[0]["lr"] = 1.5e-3 * (1 + np.cos(np.pi * progress))
+            optimiser.zero_grad()
+            loss(model(read(X[rows])), torch.tensor(y[rows])).backward()
+            optimiser.step()
+        with torch.no_grad():
+            model.eval()
+            return {
+                "encodings": [functional.normalize(model(read(part))).numpy() for part in asked]
+            }
+
+    return fit
+
+
+def triplet_step(library: str) -> Fit:
+    """Forward and backward through the semi-hard triplet loss."""
+    loss: Any = TripletLoss(0.2, "semi-hard")
+    if library == "peer":
+        from pytorch_metric_learning import distances, losses, miners
+
+        squared = distances.LpDistance(power=2)
+        mine = miners.TripletMarginMiner(0.2, "semihard", distance=squared)
+        hinge = losses.TripletMarginLoss(0.2, distance=squared)
+
+        def loss(encodings: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            return hinge(encodings, labels, mine(encodings, labels))
+
+    def step(problem: Problem) -> dict[str, Any]:
+        encodings = torch.tensor(problem["X"], requires_grad=True)
+        value = loss(encodings, torch.tensor(problem["y"]))
+        value.backward()
+        return {"loss": value.item()}
+
+    return step

@@ -1,0 +1,15 @@
+"""Imports of the packages behind the extras."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"This needs {error.name}, which comes with metriclearn[{extra}]. "
+            f'In a clone of metriclearn, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

@@ -1,0 +1,38 @@
+"""The public API of metric-learn 0.7.0: ``import metriclearn.compat as metric_learn``.
+
+Each class only translates to a native learner. ``docs/from_metric_learn.md`` lists the differences.
+"""
+
+from metriclearn.compat._constraints import Constraints
+from metriclearn.compat._labelled import LFDA, LMNN, MLKR, NCA, RCA, Covariance, RCA_Supervised
+from metriclearn.compat._pairs import (
+    ITML,
+    MMC,
+    SDML,
+    ITML_Supervised,
+    MMC_Supervised,
+    SDML_Supervised,
+)
+from metriclearn.compat._tuples import LSML, SCML, LSML_Supervised, SCML_Supervised
+
+__version__ = "0.7.0"
+__all__ = [
+    "ITML",
+    "LFDA",
+    "LMNN",
+    "LSML",
+    "MLKR",
+    "MMC",
+    "NCA",
+    "RCA",
+    "SCML",
+    "SDML",
+    "Constraints",
+    "Covariance",
+    "ITML_Supervised",
+    "LSML_Supervised",
+    "MMC_Supervised",
+    "RCA_Supervised",
+    "SCML_Supervised",
+    "SDML_Supervised",
+]

@@ -1,0 +1,106 @@
+"""metric-learn's generator of constraints."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_array
+
+from metriclearn._threads import start_workers
+from metriclearn._typing import Array
+from metriclearn._validation import check_count, encode_labels, make_generator
+from metriclearn.compat._adapter import DEPRECATED
+from metriclearn.constraints import pairs_from_labels
+from metriclearn.constraints._classes import group_by_class
+from metriclearn.constraints._nearest import nearest_triplets
+
+
+def labelled_rows(y: Any) -> Array:
+    """Negative labels mean that the class is unknown."""
+    labels = np.asarray(y)
+    if labels.ndim != 1:
+        raise ValueError(f"y should be a 1d array of labels, but its shape is {labels.shape}.")
+    return np.flatnonzero(~(labels < 0)) if labels.dtype.kind in "if" else np.arange(len(labels))
+
+
+def _newer(name: str, value: int, old_value: Any) -> int:
+    if old_value != DEPRECATED:
+        warnings.warn(f"num_{name} has been renamed to n_{name}.", FutureWarning, stacklevel=3)
+        value = old_value
+    check_count(f"n_{name}", value)
+    return value
+
+
+class Constraints:
+    """Pairs, chunks and triplets from labels, of which the negative ones are unknown."""
+
+    def __init__(self, partial_labels: ArrayLike) -> None:
+        self.partial_labels = np.asarray(partial_labels)
+
+    def _known(self) -> tuple[Array, Array]:
+        rows = labelled_rows(self.partial_labels)
+        return rows, self.partial_labels[rows]
+
+    def positive_negative_pairs(
+        self,
+        n_constraints: int,
+        same_length: bool = False,
+        random_state: Any = None,
+        num_constraints: Any = DEPRECATED,
+    ) -> tuple[Array, Array, Array, Array]:
+        """Return row indices a, b, c, d, where a and b are similar and c and d are not."""
+        (rows, labels), count = self._known(), _newer("constraints", n_constraints, num_constraints)
+        generator = make_generator(random_state)
+        pairs, same = pairs_from_labels(labels, count, random_state=generator)
+        similar, dissimilar = (rows[generator.permutation(pairs[kind])] for kind in (same, ~same))
+        if (fewest := min(len(similar), len(dissimilar))) < count:
+            warnings.warn(f"Only {fewest} pairs of one kind exist, not {count}.", stacklevel=2)
+        (a, b), (c, d) = (
+            kind[: fewest if same_length else None].T for kind in (similar, dissimilar)
+        )
+        return a, b, c, d
+
+    def chunks(
+        self,
+        n_chunks: int = 100,
+        chunk_size: int = 2,
+        random_state: Any = None,
+        num_chunks: Any = DEPRECATED,
+    ) -> Array:
+        """Return a chunk number for each row, or -1. A chunk's rows are of one class."""
+        (rows, labels), count = self._known(), _newer("chunks", n_chunks, num_chunks)
+        check_count("chunk_size", chunk_size)
+        generator, possible = make_generator(random_state), []
+        for label in np.unique(labels):
+            members = generator.permutation(rows[labels == label])
+            possible += list(members[len(members) % chunk_size :].reshape(-1, chunk_size))
+        if len(possible) < count:
+            raise ValueError(
+                f"The labels allow {len(possible)} chunks of {chunk_size} rows, not {count}. "
+                "Lower n_chunks or chunk_size."
+            )
+        numbers = np.full(len(self.partial_labels), -1)
+        numbers[generator.permutation(possible)[:count]] = np.arange(count)[:, None]
+        return numbers
+
+    def generate_knntriplets(self, X: ArrayLike, k_genuine: int, k_impostor: int) -> Array:
+        """Join each row's nearest rows of its class with its nearest rows of other classes."""
+        check_count("k_genuine", k_genuine)
+        check_count("k_impostor", k_impostor)
+        points, (rows, labels) = check_array(X, dtype=np.float64), self._known()
+        if len(points) != len(self.partial_labels):
+            raise ValueError(f"X has {len(points)} rows for {len(self.partial_labels)} labels.")
+        classes = group_by_class(encode_labels(labels)[1])
+        rows = rows[classes.order]
+        with start_workers(None) as workers:
+            return rows[nearest_triplets(points[rows], classes, k_genuine, k_impostor, workers)]
+
+
+def default_constraints(
+    y: Any, n_samples: int, n_constraints: int | None
+) -> tuple[Constraints, int]:
+    """The count defaults to 20 times the squared number of classes."""
+    if np.shape(y) != (n_samples,):
+        raise ValueError(f"y must hold one label for each of {n_samples} rows: {np.shape(y)}.")
+    return Constraints(y), n_constraints or 20 * len(np.unique(y)) ** 2

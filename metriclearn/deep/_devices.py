@@ -1,0 +1,113 @@
+"""Where tensors live, in what precision, and which random numbers they get."""
+
+import copy
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import nn
+
+from metriclearn._threads import row_blocks
+from metriclearn._typing import Array
+from metriclearn.deep._readers.samples import Source
+
+_random_lock = threading.RLock()
+_copies: WeakKeyDictionary[nn.Module, dict[torch.device, nn.Module]] = WeakKeyDictionary()
+
+
+def _after_fork() -> None:
+    global _random_lock
+    _random_lock = threading.RLock()
+    # A child waits for ever on its parent's OpenMP threads, which it does not have.
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def choose_device(name: Any, *, required: bool = True) -> torch.device:
+    """A device that is absent is an error if ``required``, and otherwise means the CPU."""
+    cpu = torch.device("cpu")
+    present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name == "auto":
+        return present or cpu
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be 'auto' or a torch device, not {name!r}.") from error
+    is_present = present and present.type == device.type
+    if device.type == "cpu" or (
+        is_present and (device.index or 0) < torch.accelerator.device_count()
+    ):
+        return device
+    if required:
+        raise ValueError(f"This machine has no device {name!r}. Use device='auto'.")
+    return cpu
+
+
+def gains_from_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, dict):
+        return {name: to_device(part, device) for name, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(to_device(part, device) for part in batch)
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, torch.float32 if batch.dtype == torch.float64 else None)
+    return batch
+
+
+def copy_on(network: nn.Module, device: torch.device) -> nn.Module:
+    """Fitted networks rest on the CPU, so that they unpickle anywhere. Devices get a copy."""
+    if device.type == "cpu":
+        return network
+    copies = _copies.setdefault(network, {})
+    if device not in copies:
+        copies[device] = copy.deepcopy(network).to(device)
+    return copies[device]
+
+
+@torch.no_grad()
+def encode(
+    network: nn.Module, source: Source, device: torch.device, size: int, rows: Array | None = None
+) -> Array:
+    """Run a network that is in evaluation mode over a source, in batches of ``size``."""
+    rows = np.arange(source.n_rows) if rows is None else rows
+    encodings = np.empty((0, 0), np.float32)
+    for block in row_blocks(len(rows), size):
+        outputs = network(to_device(source.take(rows[block]), device))
+        if not isinstance(outputs, torch.Tensor) or outputs.shape[:1] != rows[block].shape:
+            raise ValueError("The network must return one tensor, with a row for each sample.")
+        outputs = outputs.reshape(len(outputs), -1)
+        if block.start == 0:
+            encodings = np.empty((len(rows), outputs.shape[1]), np.float32)
+        encodings[block] = outputs.float().cpu().numpy()
+    return encodings
+
+
+@contextmanager
+def seeded(generator: np.random.Generator, device: torch.device) -> Iterator[None]:
+    """Seed torch's global generators, which dropout has to use, and put them back afterwards.
+
+    The lock keeps fits in other threads from drawing in between.
+    """
+    seed = int(generator.integers(2**63))
+    devices = [] if device.type == "cpu" else [device]
+    with _random_lock, torch.random.fork_rng(devices, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield

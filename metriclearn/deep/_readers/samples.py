@@ -1,0 +1,108 @@
+"""The containers that hold samples, and the kind of sample that they hold."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from scipy import sparse
+from torch.utils.data import Dataset
+
+from metriclearn._typing import Array, SamplesLike
+
+
+@dataclass(frozen=True)
+class Source:
+    """Samples that are read only when a batch asks for them."""
+
+    n_rows: int
+    take: Callable[[Array], Any]
+
+
+class Reader(Protocol):
+    def open(self, samples: Any) -> Source: ...
+
+
+class DatasetField(Sequence):
+    """The samples, or the labels, of a Dataset whose items may be ``(sample, label)``."""
+
+    def __init__(self, dataset: Any, field: int = 0) -> None:
+        if not hasattr(dataset, "__len__"):
+            raise ValueError("A Dataset needs a length and indexing, because batches pick rows.")
+        self._dataset, self._field = dataset, field
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, row: Any) -> Any:
+        item = self._dataset[range(len(self))[row]]
+        is_record = isinstance(item, tuple)
+        item = item[self._field] if is_record else None if self._field else item
+        return item.detach().cpu().numpy() if isinstance(item, torch.Tensor) else item
+
+
+def labels_within(X: SamplesLike) -> Any:
+    """The labels of a Dataset of ``(sample, label)``, and otherwise None."""
+    if isinstance(X, Dataset) and isinstance(X[0], tuple) and len(X[0]) > 1:
+        return np.array(list(DatasetField(X, 1)))
+    return None
+
+
+def as_samples(X: SamplesLike) -> Any:
+    """Return a table, an array or a sequence of samples. Nothing large is copied."""
+    if isinstance(X, str | bytes | PathLike | Image.Image):
+        raise ValueError("X is a single sample. Pass a list of samples, even if it has only one.")
+    if isinstance(X, torch.Tensor):
+        X = X.detach().cpu().numpy()
+    elif isinstance(X, Dataset):
+        X = DatasetField(X)
+    elif not (isinstance(X, Sequence | np.ndarray) or sparse.issparse(X) or hasattr(X, "columns")):
+        X = np.asarray(X)
+    shape = X.shape if hasattr(X, "shape") else (len(X),)
+    if not shape or shape[0] == 0:
+        raise ValueError(f"X must be a list or an array of samples, but its shape is {shape}.")
+    if shape[1:] == (1,) and not sparse.issparse(X):
+        column = np.asarray(X)[:, 0]
+        return column if isinstance(column[0], str | PathLike) else X
+    return X
+
+
+def count(samples: Any) -> int:
+    return samples.shape[0] if hasattr(samples, "shape") else len(samples)
+
+
+def kind_of(samples: Any) -> str:
+    """One of "table", "pictures", "text" and "sequence"."""
+    if sparse.issparse(samples) or hasattr(samples, "columns"):
+        return "table"
+    first = samples[0]
+    if isinstance(first, str):
+        endings = tuple(Image.registered_extensions())
+        names = (str(samples[row]).lower() for row in spread_rows(len(samples), 20))
+        return "pictures" if all(name.endswith(endings) for name in names) else "text"
+    if isinstance(first, PathLike | Image.Image) or np.ndim(first) >= 2:
+        return "pictures"
+    if isinstance(first, list | tuple) and (not first or isinstance(first[0], str)):
+        return "sequence"
+    return "table"
+
+
+def spread_rows(n_rows: int, most: int) -> Array:
+    """Up to ``most`` rows, evenly spaced."""
+    return np.linspace(0, n_rows - 1, min(n_rows, most)).round().astype(np.intp)
+
+
+def as_strings(samples: Any) -> list[str]:
+    for row, sample in enumerate(samples):
+        if not isinstance(sample, str):
+            raise ValueError(f"Each sample must be a string, but row {row} is {sample!r:.60}.")
+    return list(map(str, samples))
+
+
+def check_finite(values: Array, rows: Array) -> None:
+    is_finite = np.isfinite(values.reshape(len(values), -1)).all(axis=1)
+    if not is_finite.all():
+        raise ValueError(f"Row {rows[is_finite.argmin()]} of X contains NaN or infinity.")

@@ -1,0 +1,150 @@
+"""Fitted networks as plain values and arrays, and back."""
+
+import copy
+import json
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from metriclearn._optional import require
+from metriclearn._typing import Array
+from metriclearn.deep._devices import seeded
+from metriclearn.deep._readers.pictures import PictureReader
+from metriclearn.deep._readers.sequences import SequenceReader
+from metriclearn.deep._readers.tables import PlainReader, TableReader
+from metriclearn.deep._readers.text import TextReader
+from metriclearn.deep._towers import Blueprint, Tower, assemble
+from metriclearn.deep.augmentation import Augmentation
+from metriclearn.deep.losses import VerificationLoss
+from metriclearn.deep.pretrained import (
+    Backbone,
+    ProcessingReader,
+    TokenizingReader,
+    load_preprocessor,
+)
+
+_READERS: dict[str, Any] = {
+    "table": TableReader,
+    "plain": PlainReader,
+    "pictures": PictureReader,
+    "text": TextReader,
+    "sequence": SequenceReader,
+    "tokenizer": TokenizingReader,
+    "image_processor": ProcessingReader,
+}
+_TOKENIZER_SETTINGS = ("pad_token", "padding_side", "truncation_side", "model_input_names")
+
+
+def _weights(module: nn.Module) -> dict[str, Array]:
+    return {name: tensor.numpy() for name, tensor in module.state_dict().items()}
+
+
+def _inert(settings: Any) -> Any:
+    """Drop the settings by which Hugging Face files can name code to fetch or import."""
+    if not isinstance(settings, dict):
+        return settings
+    risky = ("implementation", "auto_map", "quantization", "kernel_config", "backbone", "custom_")
+    return {
+        name: _inert(value)
+        for name, value in settings.items()
+        if not (name.startswith("_") or any(word in name for word in risky))
+    }
+
+
+def _export_tower(tower: Tower) -> dict[str, Any]:
+    fields = dict(vars(tower.reader))
+    kind = next(name for name, reader in _READERS.items() if isinstance(tower.reader, reader))
+    if kind == "tokenizer":
+        tokenizer = fields["preprocessor"]
+        settings = {name: getattr(tokenizer, name) for name in _TOKENIZER_SETTINGS}
+        fields["preprocessor"] = settings | {"json": tokenizer.backend_tokenizer.to_str()}
+    elif kind == "image_processor":
+        fields["preprocessor"] = fields["preprocessor"].to_json_string()
+    body = tower.encoder.body
+    return {
+        "reader": (kind, fields),
+        "blueprint": vars(tower.blueprint),
+        "config": body.model.config.to_json_string(False) if isinstance(body, Backbone) else None,
+        "weights": _weights(tower.encoder),
+    }
+
+
+def export(
+    model: Any, parameters: dict[str, Any], state: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    if callable(augment := parameters.get("augment")) and type(augment) is not Augmentation:
+        warnings.warn(
+            "A custom augment is code, and is not saved. It acts only in training, so set it "
+            "again before a further fit.",
+            stacklevel=2,
+        )
+        parameters["augment"] = False
+    if state.pop("network_", None) is not None:
+        head = state.pop("head_")
+        state["head"] = head and {"kind": head.kind, "weights": _weights(head)}
+        state["towers"] = [_export_tower(tower) for tower in model._towers]
+    return parameters, state
+
+
+def _filled(build: Callable[[], Any], weights: dict[str, Array]) -> Any:
+    """Build on the meta device first, so that sizes in a file cannot claim more than it holds."""
+    with torch.device("meta"):
+        shapes = {name: tuple(tensor.shape) for name, tensor in build().state_dict().items()}
+    if shapes != {name: array.shape for name, array in weights.items()}:
+        raise RuntimeError("the saved weights do not fit the network")
+    with seeded(np.random.default_rng(0), torch.device("cpu")):
+        module = build()
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    return module.eval()
+
+
+def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
+    if kind == "tokenizer":
+        settings = {name: fields["preprocessor"][name] for name in _TOKENIZER_SETTINGS}
+        rules = require("tokenizers", "pretrained").Tokenizer.from_str(
+            fields["preprocessor"]["json"]
+        )
+        wrapper = require("transformers", "pretrained").PreTrainedTokenizerFast
+        fields["preprocessor"] = wrapper(tokenizer_object=rules, **settings)
+    elif kind == "image_processor":
+        with tempfile.TemporaryDirectory() as folder:
+            text = json.dumps(_inert(json.loads(fields["preprocessor"])))
+            Path(folder, "preprocessor_config.json").write_text(text)
+            fields["preprocessor"] = load_preprocessor(folder, for_pictures=True)
+    return _READERS[kind](**fields)
+
+
+def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
+    reader, blueprint = _restore_reader(*saved["reader"]), Blueprint(**saved["blueprint"])
+
+    def build() -> nn.Module:
+        body = copy.deepcopy(network).cpu().float() if blueprint.kind == "module" else None
+        if blueprint.kind == "pretrained":
+            transformers = require("transformers", "pretrained")
+            config = transformers.AutoConfig.for_model(**_inert(json.loads(saved["config"])))
+            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+            body = Backbone(model.float().requires_grad_(not blueprint.frozen))
+        return assemble(blueprint, reader, body)
+
+    return Tower(reader, blueprint, _filled(build, saved["weights"]))
+
+
+def restore(model: Any, state: dict[str, Any]) -> None:
+    second = getattr(model, "network_b", None)
+    networks = model.network, model.network if second is None else second
+    towers = list(map(_restore_tower, state["towers"], networks))
+    if getattr(model, "shared_", False):
+        twin = towers[1].encoder
+        for name, weight in towers[0].encoder.named_parameters(remove_duplicate=False):
+            owner, _, attribute = name.rpartition(".")
+            setattr(twin.get_submodule(owner), attribute, weight)
+    head, width = state["head"], towers[0].blueprint.n_components
+    model._store(
+        towers, head and _filled(lambda: VerificationLoss(width, head["kind"]), head["weights"])
+    )

@@ -1,0 +1,131 @@
+"""Choose the triplets and negatives that still teach something."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from metriclearn._threads import start_workers
+from metriclearn._typing import Array
+from metriclearn._validation import check_count, check_option, encode_labels
+from metriclearn.constraints._classes import group_by_class
+from metriclearn.distances._inputs import check_operands
+from metriclearn.distances._neighbors import search_neighbors
+
+MINING = ("all", "semi-hard", "hard")
+
+
+def squared_distances(encodings: Tensor) -> Tensor:
+    """The table of squared distances between the rows."""
+    centred = encodings - encodings.detach().mean(dim=0)
+    norms = centred.square().sum(dim=1)
+    return torch.addmm(norms[:, None] + norms, centred, centred.T, alpha=-2)
+
+
+def relations(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Masks of the positive and the negative pairs. No row is its own positive."""
+    negative = labels[:, None] != labels
+    return (~negative).fill_diagonal_(False), negative
+
+
+def _hardest(distances: Tensor, positive: Tensor, negative: Tensor) -> tuple[Tensor, ...]:
+    anchors = torch.nonzero(positive.any(dim=1) & negative.any(dim=1))[:, 0]
+    farthest = distances.where(positive, -torch.inf).argmax(dim=1)
+    nearest = distances.where(negative, torch.inf).argmin(dim=1)
+    return anchors, farthest[anchors], nearest[anchors]
+
+
+@torch.no_grad()
+def mine_triplets(
+    encodings: Tensor, labels: Tensor, mining: str = "semi-hard", margin: float = 0.2
+) -> Tensor:
+    """List the triplets of a batch that violate the margin, in squared distance.
+
+    :class:`~metriclearn.deep.losses.TripletLoss` sums over the same triplets without listing them.
+
+    Parameters
+    ----------
+    encodings : Tensor of shape (n, n_components)
+    labels : Tensor of shape (n,)
+    mining : {"all", "semi-hard", "hard"}, default="semi-hard"
+        "semi-hard" keeps those whose negative is farther than the positive. "hard" keeps each
+        anchor's farthest positive with its nearest negative.
+    margin : float, default=0.2
+
+    Returns
+    -------
+    Tensor of shape (m, 3)
+        Row indices: anchor, positive, negative.
+    """
+    check_option("mining", mining, MINING)
+    distances, (positive, negative) = squared_distances(encodings), relations(labels)
+    if mining == "hard":
+        a, p, n = _hardest(distances, positive, negative)
+        return torch.stack([a, p, n], dim=1)[distances[a, n] < distances[a, p] + margin]
+    found = []
+    for pairs in positive.nonzero().split(max(1, 2**20 // len(labels))):
+        a, p = pairs.T
+        lead = distances[a] - distances[a, p, None]
+        chosen = negative[a] & (lead < margin) & ((lead > 0) | (mining == "all"))
+        pair, n = chosen.nonzero().T
+        found.append(torch.column_stack([pairs[pair], n]))
+    return torch.cat(found)
+
+
+@torch.no_grad()
+def count_triplets(
+    distances: Tensor, positive: Tensor, negative: Tensor, mining: str, margin: float
+) -> tuple[Tensor, Tensor]:
+    """Count the mined triplets that each entry is in: plus as a positive, minus as a negative.
+
+    Also returns the number of triplets. Time and memory follow the table, not the triplets.
+    """
+    if mining == "hard":
+        a, p, n = _hardest(distances, positive, negative)
+        violated = (distances[a, n] < distances[a, p] + margin).to(distances.dtype)
+        counts = torch.zeros_like(distances)
+        counts[a, p], counts[a, n] = violated, -violated
+        return counts, violated.sum()
+    most = int(positive.sum(dim=1).max())
+    rising, columns = distances.where(positive, -torch.inf).topk(most, dim=1)
+    rising, columns = rising.flip(1), columns.flip(1)
+    # Each negative forms triplets with a run of its anchor's sorted positives.
+    to_negatives = distances.where(negative, torch.inf)
+    first = torch.searchsorted(rising, to_negatives - margin, right=True)
+    ones = distances.new_ones(()).expand_as(distances)
+    opened = distances.new_zeros(len(distances), most + 1).scatter_add_(1, first, ones)
+    if mining == "all":
+        counts = first.sub_(most).to(distances.dtype)
+    else:
+        last = torch.searchsorted(rising, to_negatives).clamp_(min=first)
+        opened -= torch.zeros_like(opened).scatter_add_(1, last, ones)
+        counts = first.sub_(last).to(distances.dtype)
+    as_positive = opened[:, :-1].cumsum(dim=1)
+    return counts.scatter_add_(1, columns, as_positive), as_positive.sum()
+
+
+def closest_dissimilar(
+    encodings: ArrayLike, labels: ArrayLike, n_neighbors: int = 8, *, n_jobs: int | None = None
+) -> Array:
+    """Find each row's nearest rows of other classes, exactly, over a whole data set.
+
+    Parameters
+    ----------
+    encodings : array-like of shape (n_samples, n_components)
+    labels : array-like of shape (n_samples,)
+    n_neighbors : int, default=8
+        Fewer are returned if some row has fewer rows of other classes.
+    n_jobs : int, optional
+
+    Returns
+    -------
+    ndarray of shape (n_samples, n_neighbors)
+        Row indices, the nearest first.
+    """
+    check_count("n_neighbors", n_neighbors)
+    points, _, _ = check_operands(encodings, None, None)
+    classes = group_by_class(encode_labels(labels, len(points))[1])
+    points, k = points[classes.order], min(n_neighbors, len(points) - classes.sizes.max())
+    with start_workers(n_jobs) as workers:
+        _, nearest = search_neighbors(points, points, k, classes.of_each_row(), workers)
+    return classes.order[nearest][np.argsort(classes.order)]

@@ -1,0 +1,97 @@
+"""A growing set of rows that is searched exactly, in the memory of the rows alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from metriclearn._kernels.search import nearest_within
+from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
+from metriclearn._threads import Workers, row_blocks
+from metriclearn._typing import Array
+from metriclearn.distances._neighbors import nearest_first
+from metriclearn.distances._sieve import TILE_WIDTH, Matches, read_only
+
+_SHELF_ENTRIES = 2**21
+
+
+def _rounding(rows: Array) -> float:
+    return (rows.shape[1] + 8) * float(np.finfo(rows.dtype).eps)
+
+
+def _half_norms(rows: Array) -> Array:
+    """Less the worst rounding error of a product, so that the bound stays below the distance."""
+    return squared_norms(rows.astype(np.float64)) * (0.5 - _rounding(rows))
+
+
+class Shelf(NamedTuple):
+    """The first ``size`` rows of ``space`` are filled, each followed by minus half its squared norm.
+
+    Filled rows never change, so a search can go on while a later Shelf fills the same space.
+    """
+
+    space: Array
+    size: int
+
+    @classmethod
+    def empty_for(cls, rows: Array) -> Self:
+        n_tiles = max(1, _SHELF_ENTRIES // (TILE_WIDTH * rows.shape[1]))
+        return cls(np.zeros((n_tiles * TILE_WIDTH, rows.shape[1] + 1), rows.dtype), 0)
+
+    @property
+    def rows(self) -> Array:
+        return self.space[: self.size, :-1]
+
+    @property
+    def room(self) -> int:
+        return len(self.space) - self.size
+
+    def extended(self, rows: Array) -> "Shelf":
+        added = self.space[self.size : self.size + len(rows)]
+        added[:, :-1], added[:, -1] = rows, -_half_norms(rows)
+        return Shelf(self.space, self.size + len(rows))
+
+
+def _search_group(shelves: Sequence[Shelf], first: int, queries: Array, k: int) -> Matches:
+    n_queries, n_columns = queries.shape
+    probes = np.ones((n_queries, n_columns + 1), queries.dtype)
+    probes[:, :-1] = queries
+    half_norms = _half_norms(queries) - 64 * float(np.finfo(queries.dtype).tiny)
+    matches = Matches.empty(np.full(n_queries, np.inf), k)
+    matches.distances[:] = np.inf
+    scores = np.empty((n_queries, TILE_WIDTH), queries.dtype)
+    for space, size in shelves:
+        tiles = space.reshape(-1, TILE_WIDTH, n_columns + 1)[: -(-size // TILE_WIDTH)]
+        bound = probes, tiles, True, half_norms, 0.5 + _rounding(queries)
+        skipped = np.zeros((n_queries, 2), np.int64)
+        nearest_within(
+            read_only(queries), read_only(space[:size]), first, *bound, skipped, scores, *matches
+        )
+        first += size
+    return matches
+
+
+def search_shelves(
+    shelves: Sequence[Shelf], queries: Array, k: int, workers: Workers
+) -> tuple[Array, Array]:
+    """Squared distances and positions of the k nearest rows. Queries must have the rows' dtype."""
+    firsts = np.cumsum([0, *(shelf.size for shelf in shelves)]).tolist()
+    blocks = row_blocks(len(queries), max(1, min(256, BLOCK_ENTRIES // k)))
+    # Threads share the shelves, which also speeds up a single query.
+    groups = row_blocks(len(shelves), min(16, -(-len(shelves) // workers.n_threads)))
+    squares, positions = np.empty((len(queries), k)), np.empty((len(queries), k), np.intp)
+    for wave in row_blocks(len(blocks), 2 * workers.n_threads):
+        tasks = [(group, block) for block in blocks[wave] for group in groups]
+        found = workers.map(
+            lambda task: _search_group(
+                shelves[task[0]], firsts[task[0].start], queries[task[1]], k
+            ),
+            tasks,
+        )
+        for block, own in zip(blocks[wave], row_blocks(len(tasks), len(groups)), strict=True):
+            squares[block], positions[block] = nearest_first(
+                np.hstack([matches.distances for matches in found[own]]),
+                np.hstack([matches.indices for matches in found[own]]),
+                k,
+            )
+    return squares, positions

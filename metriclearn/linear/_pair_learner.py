@@ -1,0 +1,177 @@
+"""The base of the learners whose mathematics takes similar and dissimilar pairs."""
+
+import warnings
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from metriclearn._linalg import take_rows
+from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import (
+    check_count,
+    check_indices,
+    check_pair_labels,
+    check_weights,
+    make_generator,
+    unchanged_on_error,
+)
+from metriclearn.base import IterativeLearner
+from metriclearn.constraints._nearest import nearest_pairs
+from metriclearn.constraints._sampling import default_count, sample_pairs
+from metriclearn.distances._scatter import identical_rows
+from metriclearn.linear._setting import Setting, in_class_order, open_setting
+from metriclearn.solvers.solution import History, Solution
+
+# Neighbours are ranked in this many leading components, which bounds the search's cost.
+MOST_RANKING_COMPONENTS = 128
+
+
+class WeightedPairs(NamedTuple):
+    pairs: Array
+    weights: Array
+
+    @classmethod
+    def unweighted(cls, pairs: Array) -> "WeightedPairs":
+        return cls(pairs, np.ones(len(pairs)))
+
+    def where(self, chosen: Array) -> "WeightedPairs":
+        """Select by a mask or by positions."""
+        positions = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        return WeightedPairs(self.pairs.take(positions, axis=0), self.weights[positions])
+
+
+def _separable(X: Samples, dissimilar: WeightedPairs) -> tuple[WeightedPairs, int]:
+    """The pairs of unequal rows, and the number of the others."""
+    identical = identical_rows(X, dissimilar.pairs)
+    if not identical.any():
+        return dissimilar, 0
+    if identical.all():
+        raise ValueError("Every dissimilar pair joins identical rows, which no metric can part.")
+    return dissimilar.where(~identical), int(identical.sum())
+
+
+class PairLearner(IterativeLearner):
+    n_pairs: int | None
+    n_neighbors: int | None
+    prior: Any
+    random_state: Any
+    _needs_both_kinds = True
+
+    def _check_parameters(self) -> None:
+        check_count("n_pairs", self.n_pairs, allow_none=True)
+        check_count("n_neighbors", self.n_neighbors, allow_none=True)
+        self._check_solver_parameters()
+
+    def _solve(
+        self,
+        setting: Setting,
+        similar: WeightedPairs,
+        dissimilar: WeightedPairs,
+        start: Array | None,
+        n_components: int,
+    ) -> Solution:
+        """The start and the solution's factor are ``components_``."""
+        raise NotImplementedError
+
+    def _prior_and_neighbors(self) -> tuple[Any, int | None]:
+        return self.prior, self.n_neighbors
+
+    def _finish(self, solution: Solution, history: History, n_skipped: int) -> None:
+        if n_skipped:
+            warnings.warn(
+                f"Skipped {n_skipped} dissimilar pairs of identical rows, which no metric parts.",
+                stacklevel=3,
+            )
+        self._store(solution.factor, solution, history)
+
+    def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
+        """Learn from random pairs within and between classes, and with ``n_neighbors`` near ones.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+
+        Returns
+        -------
+        self
+        """
+        with unchanged_on_error(self):
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
+            (X, classes), generator = in_class_order(X, y), make_generator(self.random_state)
+            n_pairs = self.n_pairs or default_count(X.shape[0])
+            similar, dissimilar = map(
+                WeightedPairs.unweighted, sample_pairs(classes, n_pairs, generator)
+            )
+            dissimilar, n_skipped = _separable(X, dissimilar)
+            start = self.components_ if self._starts_warm() else None
+            prior, n_neighbors = self._prior_and_neighbors()
+            with open_setting(self, X, prior, classes) as setting:
+                if n_neighbors:
+                    n_ranking = min(n_components, MOST_RANKING_COMPONENTS)
+                    first = self._solve(setting, similar, dissimilar, None, n_ranking).factor
+                    anchors = generator.permutation(X.shape[0])[: max(1, n_pairs // n_neighbors)]
+                    near = nearest_pairs(
+                        X @ first.T, classes, np.sort(anchors), n_neighbors, setting.workers
+                    )
+                    # Among many copies, the nearest rows may say nothing. Random pairs then stay.
+                    alike, unlike = (pairs[~identical_rows(X, pairs)] for pairs in near)
+                    if len(alike) and len(unlike):
+                        similar, dissimilar = map(WeightedPairs.unweighted, (alike, unlike))
+                solution = self._solve(setting, similar, dissimilar, start, n_components)
+            self._finish(solution, setting.history, n_skipped)
+        return self
+
+    def fit_pairs(
+        self,
+        X: SamplesLike,
+        pairs: ArrayLike,
+        same: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Learn from pairs that are marked similar or dissimilar.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+        pairs : array-like of int, of shape (m, 2)
+            Row indices into X.
+        same : array-like of shape (m,)
+            Booleans, 0 and 1, or -1 and +1. True and 1 mean similar.
+        sample_weight : array-like of shape (m,), optional
+            A weight of 0 drops a pair, and a weight of 2 repeats it.
+
+        Returns
+        -------
+        self
+        """
+        with unchanged_on_error(self):
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
+            listed = check_indices("pairs", pairs, 2, X.shape[0])
+            is_similar = check_pair_labels(same, len(listed))
+            weighted = WeightedPairs(listed, check_weights(sample_weight, len(listed)))
+            counts = weighted.weights > 0
+            similar, dissimilar = (
+                weighted.where(counts & kind) for kind in (is_similar, ~is_similar)
+            )
+            for name, kind in (("similar", similar), ("dissimilar", dissimilar)):
+                if len(kind.pairs) == 0 and self._needs_both_kinds:
+                    raise ValueError(
+                        f"No {name} pair has a positive weight, and {type(self).__name__} needs one."
+                    )
+            dissimilar, n_skipped = _separable(X, dissimilar)
+            # Rows that are in no pair must not shape the prior, or cost time.
+            is_used = np.zeros(X.shape[0], bool)
+            is_used[similar.pairs] = is_used[dissimilar.pairs] = True
+            if not is_used.all():
+                X, positions = take_rows(X, np.flatnonzero(is_used)), np.cumsum(is_used) - 1
+                similar = similar._replace(pairs=positions[similar.pairs])
+                dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
+            start = self.components_ if self._starts_warm() else None
+            with open_setting(self, X, self._prior_and_neighbors()[0], None) as setting:
+                solution = self._solve(setting, similar, dissimilar, start, n_components)
+            self._finish(solution, setting.history, n_skipped)
+        return self

@@ -1,0 +1,83 @@
+"""What NCA and MLKR share: the parameters, the start and the solve."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_array
+
+from metriclearn._linalg import principal_axes
+from metriclearn._typing import Array
+from metriclearn._validation import check_number, check_option
+from metriclearn.base import IterativeLearner
+from metriclearn.linear._frame import Frame
+from metriclearn.linear._prior import PRIORS
+from metriclearn.linear._setting import Setting
+from metriclearn.objectives.near_prior import Loss, NearPrior
+from metriclearn.objectives.soft_neighbors import SoftNeighborError
+from metriclearn.solvers.descent import descend_locally
+from metriclearn.solvers.lbfgs import LBFGS
+
+# Under the prior, the covariance has this Frobenius norm. Squared distances then vary by a few
+# units in any dimension, so that the softmax is neither flat nor saturated.
+SHARPNESS = 3.0
+
+
+class SoftNeighborLearner(IterativeLearner):
+    def __init__(
+        self,
+        *,
+        alpha: float = 0.3,
+        prior: str = "auto",
+        init: ArrayLike | None = None,
+        n_components: int | None = None,
+        tol: float = 1e-3,
+        max_iter: int = 500,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.alpha = alpha
+        self.prior = prior
+        self.init = init
+        self.n_components = n_components
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _check_parameters(self) -> None:
+        check_number("alpha", self.alpha, allow_low=True)
+        check_option("prior", self.prior, PRIORS)
+        self._check_solver_parameters()
+
+    def _start(self, frame: Frame, loss: Loss, scale: float, n_components: int) -> Array:
+        rank, given = min(n_components, frame.n_dims), None
+        if self._starts_warm() and len(self.components_) == n_components:
+            given = self.components_
+        elif self.init is not None:
+            given = check_array(self.init, dtype=np.float64, input_name="init")
+            if given.shape != (shape := (n_components, self.n_features_in_)):
+                raise ValueError(f"init must have the shape {shape}, not {given.shape}.")
+        if given is not None:
+            _, lengths, right = np.linalg.svd(frame.from_features(given), full_matrices=False)
+            return np.maximum(lengths, 1e-6 * scale)[:, None] * right  # a zero row would stay zero
+        factor = scale * np.eye(frame.n_dims)
+        if rank == frame.n_dims:
+            return factor
+        # Keep the directions along which stretching lowers the error fastest.
+        return scale * principal_axes(-loss(factor)[1])[1][:, :rank].T
+
+    def _solve(self, setting: Setting, y: Array, is_regression: bool, n_components: int) -> None:
+        frame = setting.frame()
+        loss = SoftNeighborError(frame.rows, y, is_regression, setting.workers)
+        scale = np.sqrt(SHARPNESS / np.linalg.norm(frame.covariance))
+        objective = NearPrior(loss, self.alpha, np.full(frame.n_dims, scale**-2))
+        first = objective.evaluate(self._start(frame, loss, scale, n_components))
+        optimiser = LBFGS(objective, first.factor.shape)
+        solution = descend_locally(optimiser, first, self.tol, self.max_iter, setting.history)
+        setting.history.end_pass(solution.n_iter)
+        self._store(frame.components(solution.factor, n_components), solution, setting.history)

@@ -1,0 +1,206 @@
+"""Sparse compositional metric learning."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_array
+
+from metriclearn._linalg import dense, principal_axes, squared_norms, take_rows
+from metriclearn._threads import Workers
+from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import (
+    check_count,
+    check_number,
+    check_option,
+    make_generator,
+    unchanged_on_error,
+)
+from metriclearn.base import IterativeLearner
+from metriclearn.constraints._nearest import nearest_triplets
+from metriclearn.distances._neighbors import search_neighbors
+from metriclearn.distances._points import make_points
+from metriclearn.distances._scatter import differences, pair_scatter
+from metriclearn.linear._frame import Frame
+from metriclearn.linear._prior import PRIORS
+from metriclearn.linear._setting import Setting, distinct_constraints, in_class_order, open_setting
+from metriclearn.linear._whitening import whiten
+from metriclearn.objectives.basis_margin import BasisMargin
+from metriclearn.objectives.hinge import ListedHinge
+from metriclearn.solvers.non_negative import minimise_non_negative
+
+# Directions are estimated from at most this many triplets in all, or in a region.
+MOST_TRIPLETS_OVERALL = 4000
+MOST_TRIPLETS_IN_A_REGION = 200
+
+
+def _discriminants(
+    rows: Samples, triplets: Array, n_basis: int, generator: np.random.Generator, workers: Workers
+) -> Array:
+    """Directions in which negatives differ more than positives: overall, and then in regions.
+
+    Each is scaled so that positives differ by about 1 along it.
+    """
+    sample = generator.permutation(triplets)[:MOST_TRIPLETS_OVERALL]
+    shares = np.full(len(sample), 1 / len(sample))
+    pull, push = (pair_scatter(rows, sample[:, [0, side]], shares, workers) for side in (1, 2))
+    white = whiten(pull, 0.2, np.trace(pull) / len(pull) or 1.0).basis
+    found = [principal_axes(white.T @ push @ white)[1]]
+    per_region = max(1, len(pull) // 8)
+    n_regions = -(-(n_basis - len(pull)) // per_region)
+    if n_regions > 0:
+        anchors = take_rows(rows, sample[:, 0]) @ white @ found[0][:, :16]
+        centres = anchors[generator.integers(len(sample), size=n_regions)]
+        size = min(MOST_TRIPLETS_IN_A_REGION, -(-len(sample) // 4))
+        _, regions = search_neighbors(
+            anchors, centres, size, np.zeros((n_regions, 2), int), workers
+        )
+
+        def leading(region: Array) -> Array:
+            near, far = (
+                dense(differences(rows, sample[region][:, [0, s]]) @ white) for s in (1, 2)
+            )
+            return principal_axes(far.T @ far - near.T @ near)[1][:, :per_region]
+
+        found += workers.map(leading, list(regions))
+    return (white @ np.hstack(found)[:, :n_basis]).T
+
+
+class SCML(IterativeLearner):
+    """A metric that is a sparse sum of given or locally discriminative directions.
+
+    With d the squared distance under A = Σ w b bᵀ, it minimises over w ≥ 0 (Shi et al., 2014)::
+
+        mean over triplets of [1 + d(anchor, positive) - d(anchor, negative)]₊  +  beta Σ w
+
+    The parameters and attributes not listed here are those of :class:`LMNN`.
+
+    Parameters
+    ----------
+    n_neighbors, n_impostors : int, default=3 and 10
+        :meth:`fit` joins each row's nearest rows of its class with its nearest of other classes.
+    beta : float, default=0.01
+        Higher values use fewer directions.
+    basis : ndarray of shape (n_basis, n_features), optional
+        The directions b. By default they are discriminants of the triplets, overall and in
+        regions, scaled so that positives differ by about 1 along each.
+    n_basis : int, optional
+        How many directions to generate. Defaults to 20 more than twice the features.
+    random_state : int, RandomState or Generator, optional
+        Seeds the regions.
+
+    Attributes
+    ----------
+    basis_ : ndarray of shape (n_basis, n_features)
+    weights_ : ndarray of shape (n_basis,)
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from metriclearn import SCML
+    >>> scml = SCML(random_state=0).fit(*load_wine(return_X_y=True))
+    >>> bool((scml.weights_ == 0).any())
+    True
+    """
+
+    def __init__(
+        self,
+        n_neighbors: int = 3,
+        *,
+        n_impostors: int = 10,
+        beta: float = 0.01,
+        basis: ArrayLike | None = None,
+        n_basis: int | None = None,
+        prior: str = "auto",
+        n_components: int | None = None,
+        tol: float = 1e-2,
+        max_iter: int = 10_000,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        verbose: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.n_impostors = n_impostors
+        self.beta = beta
+        self.basis = basis
+        self.n_basis = n_basis
+        self.prior = prior
+        self.n_components = n_components
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def _check_parameters(self) -> None:
+        check_count("n_neighbors", self.n_neighbors)
+        check_count("n_impostors", self.n_impostors)
+        check_number("beta", self.beta)
+        check_count("n_basis", self.n_basis, allow_none=True)
+        check_option("prior", self.prior, PRIORS)
+        self._check_solver_parameters()
+
+    def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
+        """Learn from class labels, with X of shape (n_samples, n_features)."""
+        with unchanged_on_error(self):
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
+            X, classes = in_class_order(X, y)
+            with open_setting(self, X, self.prior, classes) as setting:
+                frame, counts = setting.frame(), (self.n_neighbors, self.n_impostors)
+                triplets = nearest_triplets(frame.rows, classes, *counts, setting.workers)
+                self._solve(setting, frame, triplets, np.ones(len(triplets)), n_components)
+        return self
+
+    def fit_triplets(
+        self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Learn from row indices (anchor, positive, negative), of shape (m, 3)."""
+        with unchanged_on_error(self):
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
+            X, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
+            with open_setting(self, X, self.prior, None) as setting:
+                self._solve(setting, setting.frame(), listed, weights, n_components)
+        return self
+
+    def _solve(
+        self, setting: Setting, frame: Frame, triplets: Array, weights: Array, n_components: int
+    ) -> None:
+        last = (self.basis_, self.weights_) if self._starts_warm() else None
+        if self.basis is None:
+            n_basis, generator = (
+                self.n_basis or 2 * frame.n_dims + 20,
+                make_generator(self.random_state),
+            )
+            basis = _discriminants(frame.rows, triplets, n_basis, generator, setting.workers)
+            self.basis_ = frame.to_features(basis)
+        else:
+            self.basis_ = check_array(self.basis, dtype=np.float64, copy=True, input_name="basis")
+            if self.basis_.shape[1] != self.n_features_in_:
+                raise ValueError(
+                    f"basis must have a column for each of the {self.n_features_in_} features."
+                )
+            basis = frame.from_features(self.basis_)
+        # In these units a weight costs 1, and the objective is the stated one.
+        points = make_points(frame.rows, np.eye(frame.n_dims), setting.workers)
+        hinge = ListedHinge(points, triplets, weights / weights.sum(), 1.0)
+        objective = BasisMargin(hinge, basis / np.sqrt(self.beta))
+        spreads = squared_norms(dense(differences(frame.rows, triplets[:500, :2]) @ basis.T))
+        start = np.full(len(basis), 2 * self.beta / (spreads.mean() or 1))
+        if last is not None and np.array_equal(last[0], self.basis_):
+            start = last[1] * self.beta
+        solution = minimise_non_negative(objective, start, self.tol, self.max_iter, setting.history)
+        setting.history.end_pass(solution.n_iter)
+        if not solution.factor.any():
+            raise ValueError(
+                f"No direction is worth beta={self.beta} on these triplets. Lower beta, or check "
+                "that positives can be nearer than negatives."
+            )
+        self.weights_ = solution.factor / self.beta
+        factor, is_cut = frame.leading_rows(objective.factor(solution.factor), n_components)
+        solution = replace(solution, gap=np.nan) if is_cut else solution
+        self._store(frame.components(factor, n_components), solution, setting.history)

@@ -1,0 +1,64 @@
+"""The scores in the form that ``GridSearchCV`` takes."""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import is_classifier
+from sklearn.pipeline import Pipeline
+
+from metriclearn._validation import check_option
+from metriclearn.constraints import pairs_from_labels, triplets_from_labels
+from metriclearn.distances._scatter import pair_lengths
+from metriclearn.metrics._retrieval import map_at_r, precision_at_1, r_precision, recall_at_k
+from metriclearn.metrics._trials import one_shot_accuracy, triplet_accuracy
+from metriclearn.metrics._verification import equal_error_rate, true_accept_rate
+
+_SCORES: dict[str, Callable[..., float]] = {
+    "precision_at_1": precision_at_1,
+    "recall_at_k": recall_at_k,
+    "r_precision": r_precision,
+    "map_at_r": map_at_r,
+    "one_shot_accuracy": one_shot_accuracy,
+    "triplet_accuracy": triplet_accuracy,
+    "neg_equal_error_rate": equal_error_rate,
+    "true_accept_rate": true_accept_rate,
+}
+
+
+def _score(name: str, options: dict[str, Any], estimator: Any, X: Any, y: ArrayLike) -> float:
+    score, sign = _SCORES[name], -1 if name.startswith("neg_") else 1
+    on_pairs = score in (equal_error_rate, true_accept_rate)
+    if on_pairs and is_classifier(estimator) and hasattr(estimator, "threshold_"):
+        return sign * score(y, -estimator.decision_function(X), **options)
+    if isinstance(estimator, Pipeline) and not hasattr(estimator, "transform"):
+        estimator = estimator[:-1]
+    encodings = np.asarray(estimator.transform(X))
+    if on_pairs:
+        pairs, same = pairs_from_labels(y, random_state=0)
+        return sign * score(same, pair_lengths(encodings, pairs), **options)
+    truth = triplets_from_labels(y, random_state=0) if score is triplet_accuracy else y
+    return score(encodings, truth, **options)
+
+
+def scorer(name: str, **options: Any) -> Callable[..., float]:
+    """Make a ``scoring`` argument that transforms the held-out samples and scores them.
+
+    Scores of pairs and triplets draw those from the labels, with a fixed seed. For a
+    ``PairClassifier``, the two verification scores use its own pairs. A Pipeline that ends in a
+    predictor is scored before that step.
+
+    Parameters
+    ----------
+    name : str
+        The name of a score in this module. Use "neg_equal_error_rate" for that rate, since higher
+        must be better.
+    **options
+        Passed to the score, such as ``k`` or ``false_accept_rate``.
+    """
+    check_option("name", name, _SCORES)
+    signature(_SCORES[name]).bind(None, None, **options)  # a wrong option fails now, and only once
+    return partial(_score, name, options)

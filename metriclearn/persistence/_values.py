@@ -1,0 +1,138 @@
+"""Models and their values, as JSON that refers to a list of arrays."""
+
+import math
+import sys
+from os import PathLike, fspath
+from typing import Any
+
+import numpy as np
+
+from metriclearn._typing import Array
+from metriclearn.persistence._classes import CLASSES, is_savable, put_together, take_apart
+from metriclearn.persistence._container import DTYPES
+
+
+def _module_outline(module: Any) -> dict[str, Any]:
+    """What tells a caller's modules apart. The name is only compared, and never imported."""
+    shapes = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
+    return {"name": type(module).__name__, "shapes": shapes}
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self._models: list[Any] = []
+
+    def encode_model(self, model: Any) -> Any:
+        for number, earlier in enumerate(self._models):
+            if earlier is model:
+                return {"same_as": number}
+        if not is_savable(model):
+            raise TypeError(
+                f"Cannot save a {type(model).__name__}. A file holds the estimators of metriclearn "
+                f"and these classes, but no subclass: {', '.join(CLASSES)}."
+            )
+        parameters, state = (self._encode_each(part) for part in take_apart(model))
+        self._models.append(model)
+        return {"model": {"class": type(model).__name__, "parameters": parameters, "state": state}}
+
+    def _encode_each(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._encode(value) for name, value in values.items()}
+
+    def _encode_array(self, array: Array) -> Any:
+        if array.dtype.kind in "OU":
+            kind = "objects" if array.dtype == object else "strings"
+            return {kind: self._encode(array.tolist())}
+        if array.dtype.name not in DTYPES:
+            raise TypeError(f"Cannot save an array of {array.dtype}.")
+        self.arrays.append(array)
+        return {"array": len(self.arrays) - 1}
+
+    def _encode(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        match value:
+            case np.ndarray():
+                return self._encode_array(value)
+            case np.generic():
+                return self._encode(value.item())
+            case float() if not math.isfinite(value):
+                return {"float": repr(value)}
+            case None | bool() | int() | float() | str():
+                return value
+            case PathLike():
+                return fspath(value)
+            case list():
+                return [self._encode(item) for item in value]
+            case tuple():
+                return {"tuple": self._encode(list(value))}
+            case dict():
+                return {"dict": self._encode_each(value)}
+            case np.random.RandomState():
+                return {"random_state": self._encode(value.get_state())}
+            case np.random.Generator() if isinstance(value.bit_generator, np.random.PCG64):
+                return {"generator": self._encode(value.bit_generator.state)}
+            case _ if torch and isinstance(value, torch.device):
+                return str(value)
+            case _ if torch and isinstance(value, torch.nn.Module):
+                return {"module": _module_outline(value)}
+        return self.encode_model(value)
+
+
+class Decoder:
+    def __init__(self, arrays: list[Array], modules: list[Any]) -> None:
+        self._arrays, self._modules = arrays, modules
+        self._models: list[Any] = []
+
+    def _decode_each(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.decode(value) for name, value in values.items()}
+
+    def _supplied_module(self, outline: dict[str, Any]) -> Any:
+        outlines = [(_module_outline(module), module) for module in self._modules]
+        fitting = [pair for pair in outlines if pair[0]["shapes"] == outline["shapes"]]
+        if not fitting:
+            problem = (
+                "no module given has its weights' names and shapes"
+                if outlines
+                else "none was given"
+            )
+            raise ValueError(
+                f"The model was built on a torch module of class {outline['name']}, and {problem}. "
+                "Pass a new instance as load(path, network=...)."
+            )
+        return max(fitting, key=lambda pair: pair[0]["name"] == outline["name"])[1]
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        match list(node.items()):
+            case [("array", int(number))]:
+                return self._arrays[number]
+            case [("objects", items)]:
+                return np.array(self.decode(items), dtype=object)
+            case [("strings", items)]:
+                return np.array(items, dtype=str)
+            case [("float", "nan" | "inf" | "-inf" as text)]:
+                return float(text)
+            case [("tuple", items)]:
+                return tuple(self.decode(items))
+            case [("dict", values)]:
+                return self._decode_each(values)
+            case [("random_state", state)]:
+                legacy = np.random.RandomState()
+                legacy.set_state(self.decode(state))
+                return legacy
+            case [("generator", state)]:
+                bits = np.random.PCG64()
+                bits.state = self.decode(state)
+                return np.random.Generator(bits)
+            case [("module", outline)]:
+                return self._supplied_module(outline)
+            case [("same_as", int(number))]:
+                return self._models[number]
+            case [("model", {"class": name, "parameters": parameters, "state": state})]:
+                parts = self._decode_each(parameters), self._decode_each(state)
+                self._models.append(put_together(name, *parts))
+                return self._models[-1]
+        raise KeyError(list(node)[:3])

@@ -1,0 +1,19 @@
+"""Displays in the style of scikit-learn's. Each keeps its ``figure_`` and its ``ax_``."""
+
+from metriclearn._optional import require
+
+require("matplotlib", "plot")
+
+from metriclearn.plot._convergence import ConvergenceDisplay
+from metriclearn.plot._embedding import EmbeddingDisplay
+from metriclearn.plot._matches import MatchesDisplay
+from metriclearn.plot._matrix import MatrixDisplay
+from metriclearn.plot._verification import VerificationDisplay
+
+__all__ = [
+    "ConvergenceDisplay",
+    "EmbeddingDisplay",
+    "MatchesDisplay",
+    "MatrixDisplay",
+    "VerificationDisplay",
+]

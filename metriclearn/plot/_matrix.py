@@ -1,0 +1,75 @@
+"""The learned matrix and its spectrum."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from metriclearn._linalg import dense
+from metriclearn._typing import Array, SamplesLike
+from metriclearn.plot._display import Display
+from metriclearn.verification._models import encode, steps_of
+
+MOST_NAMES = 40
+
+
+class MatrixDisplay(Display):
+    """A Mahalanobis matrix as a heat map, beside its eigenvalues.
+
+    Parameters
+    ----------
+    matrix : ndarray of shape (n_features, n_features)
+    feature_names : sequence of str, optional
+    """
+
+    def __init__(self, matrix: Array, feature_names: Sequence[str] | None = None) -> None:
+        self.matrix, self.feature_names = matrix, feature_names
+
+    @classmethod
+    def from_estimator(
+        cls,
+        model: Any,
+        X: SamplesLike | None = None,
+        *,
+        feature_names: Sequence[str] | None = None,
+        ax: Any = None,
+    ) -> Self:
+        """Plot a fitted linear learner, or the one that ends a Pipeline, on two axes.
+
+        With X, the matrix is shown for features of unit variance, so that units do not hide
+        which features count.
+        """
+        *earlier, learner = steps_of(model)
+        if not hasattr(learner, "get_mahalanobis_matrix"):
+            raise ValueError(f"{type(learner).__name__} is not linear, so it has no matrix.")
+        matrix, names = learner.get_mahalanobis_matrix(), feature_names
+        if names is None and hasattr(learner, "feature_names_in_"):
+            names = learner.feature_names_in_
+        elif names is None and earlier and hasattr(earlier[0], "feature_names_in_"):
+            for step in earlier:
+                names = step.get_feature_names_out(names)
+        if X is not None:
+            for step in earlier:
+                X = step.transform(X)
+            deviations = encode(None, dense(X)).std(axis=0)
+            matrix = matrix * np.outer(deviations, deviations)
+        return cls(matrix, names).plot(ax)
+
+    def plot(self, ax: Any = None) -> Self:
+        names, size = self.feature_names, len(self.matrix)
+        if names is not None and len(names) != size:
+            raise ValueError(f"The matrix has {size} features, but there are {len(names)} names.")
+        heat, spectrum = self._use_axes(ax, (1, 2), (10, 4.5))
+        limit = np.abs(self.matrix).max()
+        self.figure_.colorbar(heat.imshow(self.matrix, cmap="RdBu_r", vmin=-limit, vmax=limit))
+        heat.set_title("Learned matrix")
+        if names is not None and size <= MOST_NAMES:
+            heat.set_xticks(range(size), names, rotation=90, fontsize="small")
+            heat.set_yticks(range(size), names, fontsize="small")
+        values = np.linalg.eigvalsh(self.matrix)[::-1]
+        values = values[values > 1e-12 * values[0]]
+        spectrum.semilogy(np.arange(1, len(values) + 1), values, marker="o", markersize=4)
+        spectrum.set(title=f"Spectrum: rank {len(values)} of {size}", xlabel="eigenvalue number")
+        spectrum.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return self

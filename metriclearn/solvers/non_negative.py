@@ -1,0 +1,66 @@
+"""Minimise a rounded sum of hinges over weights that are not negative."""
+
+from typing import Any, Protocol
+
+import numpy as np
+from scipy.optimize import Bounds, minimize
+
+from metriclearn._typing import Array
+from metriclearn.solvers.solution import History, Solution, relative_gap
+
+
+class RoundedObjective(Protocol):
+    """Its points have a ``value``, ``gradient``, ``exact`` value, ``bound`` and ``rounding_gap``."""
+
+    def evaluate(self, weights: Array, width: float) -> Any: ...
+
+
+def minimise_non_negative(
+    objective: RoundedObjective, weights: Array, tol: float, max_iter: int, history: History
+) -> Solution:
+    """Run L-BFGS-B, and narrow the rounding when it limits the gap. The factor is the weights."""
+    best, lowest, bound, width, n_iter = weights, np.inf, 0.0, 0.4, 0
+    point: Any = None
+    unit = 1.0
+
+    def value_and_gradient(trial: Array) -> tuple[float, Array]:
+        nonlocal best, lowest, bound, point
+        point = objective.evaluate(trial := unit * trial, width)
+        bound = max(bound, point.bound)
+        if point.exact < lowest:
+            best, lowest = trial, point.exact
+        return point.value / unit, point.gradient
+
+    def after_step(_: Array) -> None:
+        nonlocal n_iter
+        n_iter += 1
+        history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
+        is_limited = point.rounding_gap > 0.7 * tol * lowest
+        if gap <= tol or (is_limited and point.exact - point.bound < 3 * point.rounding_gap):
+            raise StopIteration
+
+    while relative_gap(lowest, bound) > tol and n_iter < max_iter and width > 1e-10:
+        # L-BFGS-B's first step has length 1, so that should be a modest change of the weights.
+        unit = 0.1 * float(np.linalg.norm(weights)) or unit
+        options = {
+            "maxiter": max_iter - n_iter,
+            "maxfun": np.inf,
+            "maxls": 50,
+            "ftol": 1e-15,
+            "gtol": 0,
+        }
+        weights = (
+            unit
+            * minimize(
+                value_and_gradient,
+                weights / unit,
+                jac=True,
+                method="L-BFGS-B",
+                bounds=Bounds(0, np.inf),
+                callback=after_step,
+                options=options,
+            ).x
+        )
+        width *= float(np.clip(0.5 * tol * lowest / max(point.rounding_gap, 1e-300), 0.25, 0.7))
+    history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
+    return Solution(best, lowest, gap, gap <= tol, n_iter)

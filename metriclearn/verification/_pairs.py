@@ -1,0 +1,94 @@
+"""Pairs of samples, as distinct samples and index pairs, split by who is in them."""
+
+from hashlib import blake2b
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from metriclearn._typing import Array
+from metriclearn.constraints._classes import linked_groups
+
+# With fewer identities than this, the model will meet the same ones again.
+FEWEST_IDENTITIES = 10
+FEWEST_HELD_OUT = 5
+
+
+def _as_numbers(samples: list[Any]) -> Any:
+    """Rows of numbers become an array. Strings, pictures and token lists stay in their list."""
+    first = samples[0]
+    is_row = isinstance(first, list | tuple | np.ndarray) and np.asarray(first).dtype.kind in "biuf"
+    if is_row and all(np.shape(sample) == np.shape(first) for sample in samples):
+        return np.array(samples)
+    return samples
+
+
+def sides_of(pairs: Any) -> tuple[Any, Any]:
+    """The first and the second sample of each pair."""
+    if not isinstance(pairs, list | tuple):
+        pairs = np.asarray(pairs)
+    if isinstance(pairs, np.ndarray) and pairs.dtype.kind in "biuf":
+        if pairs.ndim < 3 or pairs.shape[1] != 2 or len(pairs) == 0:
+            raise ValueError(
+                f"pairs must hold samples, in the shape (m, 2, ...), not {pairs.shape}. "
+                "For row indices into X, pass X[indices]."
+            )
+        return pairs[:, 0], pairs[:, 1]
+    is_listed = isinstance(pairs, list | tuple) or pairs.ndim > 0
+    if not (is_listed and len(pairs)) or any(
+        not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2 for pair in pairs
+    ):
+        raise ValueError("pairs must be a list or array of pairs of samples, of shape (m, 2, ...).")
+    first, second = (_as_numbers([pair[side] for pair in pairs]) for side in (0, 1))
+    return first, second
+
+
+def take(samples: Any, rows: Array) -> Any:
+    return samples[rows] if isinstance(samples, np.ndarray) else [samples[row] for row in rows]
+
+
+def _key(sample: Any) -> Any:
+    if isinstance(sample, str | PathLike):
+        return sample
+    values = np.asarray(sample)
+    if values.dtype.kind not in "biuf":
+        return repr(values.tolist())
+    return values.shape, blake2b(values.tobytes(), digest_size=16).digest()
+
+
+def distinct_samples(first: Any, second: Any) -> tuple[Any, Array]:
+    """Each sample once, and the pairs as indices into them."""
+    numbers: dict[Any, int] = {}
+    samples, indices = [], []
+    for pair in zip(first, second, strict=True):
+        for sample in pair:
+            indices.append(numbers.setdefault(_key(sample), len(numbers)))
+            if len(samples) < len(numbers):
+                samples.append(sample)
+    return _as_numbers(samples), np.reshape(indices, (-1, 2))
+
+
+def hold_out(
+    identities: Array, same: Array, fraction: float, generator: np.random.Generator
+) -> tuple[Array, Array]:
+    """Masks of the pairs to train on and to calibrate on. ``identities`` has shape (m, 2).
+
+    No identity is in both where that leaves enough pairs. Pairs across the split are then unused.
+    """
+    uses = np.bincount(identities.ravel())
+    # Identities that dissimilar pairs link stay side by side, so that few pairs are cut.
+    clusters = linked_groups(identities, len(uses))
+    order = np.lexsort((generator.random(len(uses)), generator.random(len(uses))[clusters]))
+    is_held = np.zeros(len(uses), bool)
+    is_held[order] = np.cumsum(uses[order]) - uses[order] / 2 < fraction * uses.sum()
+    fitted, held = ~is_held[identities].any(axis=1), is_held[identities].all(axis=1)
+    fewest = min(np.count_nonzero(part & kind) for part in (fitted, held) for kind in (same, ~same))
+    if len(np.unique(identities[same])) >= FEWEST_IDENTITIES and fewest >= FEWEST_HELD_OUT:
+        return fitted, held
+    held = np.zeros(len(same), bool)
+    for kind in map(np.flatnonzero, (same, ~same)):
+        if len(kind) < 2:
+            raise ValueError("Training and calibrating need at least two pairs of each kind.")
+        n_held = np.clip(round(fraction * len(kind)), 1, len(kind) - 1)
+        held[generator.choice(kind, n_held, replace=False)] = True
+    return ~held, held

@@ -1,0 +1,197 @@
+"""One-shot recognition from stored encodings."""
+
+import threading
+import warnings
+from typing import Any, Self
+
+import numpy as np
+
+from metriclearn._linalg import BLOCK_ENTRIES
+from metriclearn._threads import row_blocks, start_workers
+from metriclearn._typing import Array, SamplesLike
+from metriclearn._validation import check_count, check_number
+from metriclearn.metrics._verification import threshold_against, warn_if_too_few
+from metriclearn.verification._models import check_model, encode
+from metriclearn.verification._roster import Roster
+
+
+def _check_ids(ids: Any, n_samples: int | None = None) -> Array:
+    """A single id stands for every sample."""
+    is_single = isinstance(ids, str) or not np.iterable(ids)
+    names = [ids] if is_single else ids.tolist() if isinstance(ids, np.ndarray) else ids
+    names = [name.item() if isinstance(name, np.generic) else name for name in names]
+    for name in names:
+        if not isinstance(name, str | int | float) or name != name:
+            raise ValueError(f"An id must be a string or a number, not {name!r:.60}.")
+    if n_samples is not None and not is_single and len(names) != n_samples:
+        raise ValueError(f"X has {n_samples} samples, but there are {len(names)} ids.")
+    return np.array(names * (n_samples or 1) if is_single else names, dtype=object)
+
+
+class Gallery:
+    """Recognises enrolled identities, and rejects strangers. See :doc:`/verification`.
+
+    It keeps encodings, and no raw samples. Queries may run in several threads while others enrol
+    or remove. Each query sees the gallery either before or after a change.
+
+    Parameters
+    ----------
+    model : fitted estimator or None
+        Any learner, or a Pipeline that ends in one. Do not fit it again, since the stored encodings
+        would no longer match. With None, X holds encodings. With a ``CrossDomainSiamese``, queries
+        are of domain "a" and enrolled samples of domain "b".
+    threshold : float, optional
+        The largest distance that is a match. :meth:`calibrate` sets it.
+    n_jobs : int, optional
+        Threads for each search.
+
+    Examples
+    --------
+    >>> from metriclearn import Gallery
+    >>> gallery = Gallery(None, threshold=1.0).enroll([[0, 0], [5, 5]], ["left", "right"])
+    >>> gallery.identify([[0.5, 0], [2, 2]]).tolist()
+    ['left', None]
+    """
+
+    def __init__(
+        self, model: Any, *, threshold: float | None = None, n_jobs: int | None = None
+    ) -> None:
+        check_model("model", model)
+        self.model, self.threshold, self.n_jobs = model, threshold, n_jobs
+        self._roster, self._lock = Roster(), threading.Lock()
+        self._calibrated_size: int | None = None
+
+    @property
+    def threshold(self) -> float | None:
+        return self._threshold
+
+    @threshold.setter
+    def threshold(self, value: float | None) -> None:
+        if value is not None and value != np.inf:
+            check_number("threshold", value, low=-np.inf)
+        self._threshold, self._calibrated_size = value, None
+
+    @property
+    def identities(self) -> list[Any]:
+        """Each enrolled id once, in the order of enrolment."""
+        return list(dict.fromkeys(name for _, ids in self._roster.contents() for name in ids))
+
+    def __len__(self) -> int:
+        return len(self._roster)
+
+    def __repr__(self) -> str:
+        return f"Gallery({len(self):,} encodings, threshold={self.threshold})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in ("model", "threshold", "n_jobs")}
+        contents = [(rows, ids.tolist()) for rows, ids in self._roster.contents()]
+        return settings | {"calibrated_size": self._calibrated_size, "contents": contents}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Gallery.__init__(self, state["model"], threshold=state["threshold"], n_jobs=state["n_jobs"])
+        for rows, ids in state["contents"]:
+            self._roster = self._roster.plus(encode(None, rows), _check_ids(ids, len(rows)))
+        self._calibrated_size = state["calibrated_size"]
+
+    def enroll(self, X: SamplesLike, ids: Any) -> Self:
+        """Store the encodings of samples, with one id for each or one id for all.
+
+        An id is a string or a number, and may be enrolled any number of times.
+        """
+        encodings = encode(self.model, X, second_domain=True)
+        names = _check_ids(ids, len(encodings))
+        with self._lock:
+            before, self._roster = len(self), self._roster.plus(encodings, names)
+        if self._calibrated_size and before <= 2 * self._calibrated_size < len(self):
+            warnings.warn(
+                "The gallery has doubled since it was calibrated, which raises its false-accept "
+                "rate. Call calibrate again.",
+                stacklevel=2,
+            )
+        return self
+
+    def remove(self, ids: Any) -> Self:
+        """Erase every encoding of one id or several. An unknown id is an error."""
+        names = _check_ids(ids)
+        with self._lock:
+            if unknown := set(names) - set(self._roster.encodings_of(names)):
+                raise ValueError(f"{unknown.pop()!r} is not enrolled, so nothing was removed.")
+            self._roster = self._roster.without(names)
+        return self
+
+    def search(self, X: SamplesLike, k: int = 5) -> tuple[Array, Array]:
+        """Find the k nearest stored encodings of each sample, or all if there are fewer.
+
+        Returns
+        -------
+        ids : ndarray of object, of shape (n_samples, k)
+            An id appears once for each of its encodings.
+        distances : ndarray of shape (n_samples, k)
+            In rising order. Ties go to the earlier enrolment.
+        """
+        check_count("k", k)
+        encodings = encode(self.model, X)
+        with start_workers(self.n_jobs) as workers:
+            return self._roster.search(encodings, k, workers)
+
+    def identify(self, X: SamplesLike) -> Array:
+        """Return each sample's nearest id, or None for a stranger, as an array of objects.
+
+        With no threshold, no sample is a stranger.
+        """
+        threshold, (ids, distances) = self.threshold, self.search(X, 1)
+        if ids.size == 0:
+            return np.full(len(ids), None)
+        if threshold is not None:
+            ids[distances > threshold] = None
+        return ids[:, 0]
+
+    def verify(self, X: SamplesLike, ids: Any) -> Array:
+        """Say whether each sample is within the threshold of an encoding of its claimed id.
+
+        A claim to an id that is not enrolled is False.
+        """
+        roster, threshold = self._roster, self.threshold
+        if threshold is None:
+            raise ValueError("verify needs a threshold. Call calibrate, or set threshold.")
+        encodings = roster.conform(encode(self.model, X))
+        claims = _check_ids(ids, len(encodings))
+        stored = {name: np.array(rows, float) for name, rows in roster.encodings_of(claims).items()}
+        return np.array(
+            [
+                claim in stored and np.linalg.norm(stored[claim] - row, axis=1).min() <= threshold
+                for row, claim in zip(encodings, claims, strict=True)
+            ]
+        )
+
+    def calibrate(self, X: SamplesLike, ids: Any, false_accept_rate: float = 0.01) -> Self:
+        """Set the threshold so that a search of the whole gallery admits this share of strangers.
+
+        Each sample plays a stranger: it is searched against every id but its own. Use people on
+        whom the model was not trained, enrolled or not, and calibrate again as the gallery grows.
+
+        Parameters
+        ----------
+        X : samples
+            At least ``1 / false_accept_rate`` of them, and better ten times that.
+        ids : array-like of shape (n_samples,)
+            Who they really are.
+        false_accept_rate : float, default=0.01
+        """
+        check_number("false_accept_rate", false_accept_rate, high=1)
+        roster, encodings = self._roster, encode(self.model, X)
+        names = _check_ids(ids, len(encodings))
+        k, nearest_others = 1 + max(map(len, roster.encodings_of(names).values()), default=0), []
+        with start_workers(self.n_jobs) as workers:
+            for block in row_blocks(len(names), BLOCK_ENTRIES // k):
+                found, distances = roster.search(encodings[block], k, workers)
+                is_other = found != names[block, None]
+                nearest_others.append(distances.min(axis=1, where=is_other, initial=np.inf))
+        impostors = np.concatenate(nearest_others)
+        impostors = impostors[np.isfinite(impostors)]
+        if len(impostors) == 0:
+            raise ValueError("No sample could be mistaken for another id. Enrol identities first.")
+        warn_if_too_few(len(impostors), false_accept_rate)
+        self.threshold = threshold_against(impostors, false_accept_rate)
+        self._calibrated_size = len(roster)
+        return self

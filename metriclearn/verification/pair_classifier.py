@@ -1,0 +1,243 @@
+"""A classifier of pairs: same or different."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import Pipeline
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from metriclearn._typing import Array
+from metriclearn._validation import (
+    check_number,
+    check_option,
+    check_pair_labels,
+    make_generator,
+    read_labels,
+    unchanged_on_error,
+)
+from metriclearn.constraints._classes import linked_groups
+from metriclearn.metrics._verification import OperatingPoints, warn_if_too_few
+from metriclearn.verification._models import check_model, dissimilarities, encode, has_two_domains
+from metriclearn.verification._pairs import (
+    distinct_samples,
+    hold_out,
+    sides_of,
+    take,
+)
+
+RULES = ("accuracy", "f_beta", "equal_error", "false_accept")
+
+
+def _is_frozen(model: Any) -> bool:
+    if isinstance(model, Pipeline):
+        return all(_is_frozen(step) or step in (None, "passthrough") for _, step in model.steps)
+    return isinstance(model, FrozenEstimator)
+
+
+def _learn(model: Any, samples: Any, pairs: Array, same: Array) -> None:
+    """Fit by the pairs if the learner can, and else by the groups that similar pairs link."""
+    groups = linked_groups(pairs[same], pairs.max() + 1)
+    if isinstance(model, Pipeline):
+        for _, step in model.steps[:-1]:
+            if step not in (None, "passthrough"):
+                samples = step.fit_transform(samples, groups)
+        _learn(model[-1], samples, pairs, same)
+    elif isinstance(model, FrozenEstimator):
+        return
+    elif hasattr(model, "fit_pairs"):
+        model.fit_pairs(samples, pairs, same)
+    elif getattr(model, "_learns_from_classes", True):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*fewer target neighbours")
+            model.fit(samples, groups)
+    else:
+        raise ValueError(
+            f"{type(model).__name__} cannot learn from pairs. Fit it, and pass FrozenEstimator(it)."
+        )
+
+
+def _fit_sigmoid(distances: Array, same: Array, share_same: float) -> tuple[float, float]:
+    """Platt's method, with each kind weighted back to its share of all the pairs."""
+    centre, spread = distances.mean(), distances.std() or 1.0
+    weights = np.where(same, share_same / same.mean(), (1 - share_same) / (1 - same.mean()))
+    model = LogisticRegression(C=30).fit(((distances - centre) / spread)[:, None], same, weights)
+    slope = float(model.coef_.item() / spread)
+    return slope, float(model.intercept_.item() - slope * centre)
+
+
+class PairClassifier(ClassifierMixin, BaseEstimator):
+    """Says whether two samples are of the same class or person. See :doc:`/verification`.
+
+    It trains a learner on most pairs, and sets the threshold and the probabilities on the others.
+
+    Parameters
+    ----------
+    learner : estimator
+        Any learner, or a Pipeline that ends in one. ``FrozenEstimator(model)`` is not trained
+        again, and all pairs then calibrate it.
+    threshold : {"accuracy", "f_beta", "equal_error", "false_accept"} or float, default="accuracy"
+        Maximise the accuracy or F-beta, balance the two error rates, accept all that
+        ``false_accept_rate`` allows, or use the given distance.
+    beta : float, default=1.0
+    false_accept_rate : float, default=0.01
+        The share of dissimilar pairs that ``threshold="false_accept"`` may accept.
+    validation_fraction : float, default=0.3
+        The share that is held out from training.
+    random_state : int, RandomState or Generator, default=0
+        Seeds that split.
+
+    Attributes
+    ----------
+    learner_ : estimator
+    threshold_ : float
+        Pairs are the same up to this distance. For a learner with a "logistic" or "chi2" head,
+        the negated log-odds stand in for the distance.
+    classes_ : ndarray of shape (2,)
+        The labels of different and same.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from metriclearn import MMC, PairClassifier
+    >>> from metriclearn.constraints import pairs_from_labels
+    >>> X, y = load_wine(return_X_y=True)
+    >>> pairs, same = pairs_from_labels(y, 300, random_state=0)
+    >>> PairClassifier(MMC()).fit(X[pairs], same).predict(X[[[0, 1], [0, 177]]])
+    array([ True, False])
+    """
+
+    _saved_privately = ("_sigmoid",)
+
+    def __init__(
+        self,
+        learner: Any,
+        *,
+        threshold: str | float = "accuracy",
+        beta: float = 1.0,
+        false_accept_rate: float = 0.01,
+        validation_fraction: float = 0.3,
+        random_state: Any = 0,
+    ) -> None:
+        self.learner = learner
+        self.threshold = threshold
+        self.beta = beta
+        self.false_accept_rate = false_accept_rate
+        self.validation_fraction = validation_fraction
+        self.random_state = random_state
+
+    def _check_parameters(self) -> None:
+        check_model("learner", self.learner)
+        if isinstance(self.threshold, str):
+            check_option("threshold", self.threshold, RULES)
+        else:
+            check_number("threshold", self.threshold, low=-np.inf)
+        check_number("beta", self.beta)
+        check_number("false_accept_rate", self.false_accept_rate, high=1)
+        check_number("validation_fraction", self.validation_fraction, high=1)
+
+    def _train(self, first: Any, second: Any, same: Array, identities: ArrayLike | None) -> Array:
+        """Return the pairs that training has not seen."""
+        samples, pairs = distinct_samples(first, second)
+        if identities is None:
+            people = linked_groups(pairs[same], pairs.max() + 1)[pairs]
+        elif np.shape(identities) == pairs.shape:
+            people = read_labels(np.ravel(identities))[1].reshape(-1, 2)
+        else:
+            raise ValueError(f"identities must have shape {pairs.shape}: {np.shape(identities)}.")
+        generator = make_generator(self.random_state)
+        fitted, held = hold_out(people, same, self.validation_fraction, generator)
+        if has_two_domains(self.learner_):
+            matched = np.flatnonzero(fitted & same)
+            self.learner_.fit(take(first, matched), take(second, matched), people[matched, 0])
+        else:
+            used, pairs = np.unique(pairs[fitted], return_inverse=True)
+            _learn(self.learner_, take(samples, used), pairs.reshape(-1, 2), same[fitted])
+        return np.flatnonzero(held)
+
+    def _choose_threshold(self, distances: Array, same: Array, share_same: float) -> float:
+        points = OperatingPoints.of(same, distances)
+        match self.threshold:
+            case "accuracy":
+                return points.most_accurate(share_same)
+            case "f_beta":
+                return points.best_f_beta(share_same, self.beta)
+            case "equal_error":
+                return points.equal_errors()
+            case "false_accept":
+                warn_if_too_few(int(np.count_nonzero(~same)), self.false_accept_rate)
+                return float(points.thresholds[points.loosest_within(self.false_accept_rate)])
+        return float(self.threshold)
+
+    def fit(self, pairs: Any, y: ArrayLike, identities: ArrayLike | None = None) -> Self:
+        """Train the learner, and calibrate it on pairs that it has not seen.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (m, 2, ...)
+            Pairs of rows, pictures, strings or whatever else the learner takes.
+        y : array-like of shape (m,)
+            Booleans, 0 and 1, or -1 and +1. True and 1 mean the same.
+        identities : array-like of shape (m, 2), optional
+            Who is in each pair, so that whole people are held out. By default, samples that
+            similar pairs link count as one person.
+
+        Returns
+        -------
+        self
+        """
+        with unchanged_on_error(self):
+            self._check_parameters()
+            first, second = sides_of(pairs)
+            same = check_pair_labels(y, len(first), "y")
+            if same.all() or not same.any():
+                raise ValueError(f"y marks no {'dissimilar' if same.any() else 'similar'} pair.")
+            self.classes_, self.learner_ = np.unique(np.asarray(y)), clone(self.learner)
+            share_same = float(same.mean())
+            if not _is_frozen(self.learner_):
+                held = self._train(first, second, same, identities)
+                first, second, same = take(first, held), take(second, held), same[held]
+            distances = self._measure(first, second)
+            self.threshold_ = self._choose_threshold(distances, same, share_same)
+            self._sigmoid = _fit_sigmoid(distances, same, share_same)
+        return self
+
+    def _measure(self, first: Any, second: Any) -> Array:
+        encodings = encode(self.learner_, first), encode(self.learner_, second, True)
+        return dissimilarities(self.learner_, *encodings)
+
+    def pair_distances(self, pairs: Any) -> Array:
+        """Return what ``threshold_`` is compared with, for pairs of shape (m, 2, ...)."""
+        check_is_fitted(self, "threshold_")
+        return self._measure(*sides_of(pairs))
+
+    def decision_function(self, pairs: Any) -> Array:
+        """Return ``threshold_`` minus each pair's distance, which is not negative for the same."""
+        distances = self.pair_distances(pairs)
+        return self.threshold_ - distances
+
+    def predict(self, pairs: Any) -> Array:
+        """Label each pair by the threshold, with the labels that ``fit`` was given."""
+        is_same = self.decision_function(pairs) >= 0
+        return self.classes_[is_same.astype(np.intp)]
+
+    def predict_proba(self, pairs: Any) -> Array:
+        """Return the probabilities of different and same, of shape (m, 2).
+
+        They assume that the same is as common as in ``fit``, and do not depend on the threshold.
+        """
+        distances = self.pair_distances(pairs)
+        log_odds = self._sigmoid[0] * distances + self._sigmoid[1]
+        return expit(np.column_stack([-log_odds, log_odds]))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags

@@ -1,0 +1,309 @@
+"""The Siamese estimators: training, scikit-learn and processes."""
+
+import copy
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.utils import estimator_checks
+from torch import nn
+
+from metriclearn import CrossDomainSiamese, Siamese
+from metriclearn.constraints import pairs_from_labels, triplets_from_labels
+from metriclearn.deep import _supervision, _training
+from metriclearn.deep._base import HEADS, LOSSES
+from metriclearn.metrics import precision_at_1
+from tests.support import blobs, held_out_accuracy, pictures, run_python
+
+X, Y = blobs()
+quick = partial(Siamese, max_epochs=2, width=16, random_state=0)
+small = partial(Siamese, max_epochs=25, width=32, n_components=16, random_state=0)
+
+
+@estimator_checks.parametrize_with_checks([quick()])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.filterwarnings("ignore:X .* feature names")
+@pytest.mark.parametrize(
+    "check",
+    [
+        "check_dataframe_column_names_consistency",
+        "check_get_feature_names_out_error",
+        "check_set_output_transform_pandas",
+        "check_transformer_get_feature_names_out_pandas",
+    ],
+)
+def test_checks_that_are_not_run_by_default(check):
+    getattr(estimator_checks, check)("Siamese", quick())
+
+
+def test_the_defaults_learn_an_unscaled_table():
+    assert held_out_accuracy(Siamese(random_state=0), lambda X: X * np.r_[np.ones(9), 1e4]) > 0.95
+
+
+@pytest.mark.parametrize("change", [lambda X: X * 1e-4, lambda X: X * 1e6, lambda X: X + 1e6])
+def test_units_do_not_matter(change):
+    assert_allclose(quick().fit_transform(change(X), Y), quick().fit_transform(X, Y), atol=1e-3)
+
+
+@pytest.mark.parametrize("loss", [*LOSSES, *HEADS])
+@pytest.mark.parametrize("supervision", ["labels", "pairs", "triplets"])
+def test_every_loss_learns_from_every_supervision(loss, supervision):
+    model = small(loss=loss, learning_rate=0.02, max_epochs=20 if supervision == "labels" else 3)
+    if supervision == "labels":
+        model.fit(X, Y)
+    elif supervision == "pairs":
+        model.fit_pairs(X, *pairs_from_labels(Y, 400, random_state=0))
+    else:
+        model.fit_triplets(X, triplets_from_labels(Y, 500, random_state=0))
+    X_test, y_test = blobs(1)
+    assert precision_at_1(model.transform(X_test), y_test) > 0.88
+
+
+@pytest.mark.parametrize("loss", HEADS)
+def test_the_head_scores_stored_encodings(loss):
+    model, (pairs, same) = small(loss=loss, learning_rate=0.02).fit(X, Y), pairs_from_labels(Y, 99)
+    encodings = model.transform(X)
+    assert np.mean((model.score_encodings(*encodings[pairs.T]) > 0) == same) > 0.9
+    assert loss != "chi2" or encodings.min() >= 0
+    assert not hasattr(quick().fit(X, Y), "score_encodings")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"margin": 0.1},
+        {"classification_weight": 1.0},
+        {"remine_every": 1},
+        {"normalize": False},
+        {"learning_rate": 0.01},
+        {"network": "linear"},
+    ],
+)
+def test_each_option_changes_the_result(options):
+    base, changed = (
+        quick(**given).fit_transform(X, np.arange(150) % 50) for given in ({}, options)
+    )
+    assert np.abs(base - changed).max() > 1e-4
+    assert_allclose(np.linalg.norm(base, axis=1), 1, rtol=1e-5)
+
+
+def test_grid_search_over_the_margin():
+    pipeline = make_pipeline(small(loss="triplet", learning_rate=0.02), KNeighborsClassifier(3))
+    search = GridSearchCV(pipeline, {"siamese__margin": [0.1, 0.5]}, cv=2).fit(X, Y)
+    assert search.best_score_ > 0.85
+
+
+def test_weights_and_label_codings_mean_what_they_do_elsewhere():
+    (pairs, same), weights = pairs_from_labels(Y, 30, random_state=0), np.arange(60) % 3
+    repeated = quick().fit_pairs(X, *(np.repeat(part, weights, 0) for part in (pairs, same)))
+    weighted = quick().fit_pairs(X, pairs, 2 * same - 1, weights)
+    assert_array_equal(weighted.transform(X), repeated.transform(X))
+    model = quick(classification_weight=1.0)
+    assert_array_equal(model.fit_transform(X, np.array(list("zyx"))[Y]), model.fit_transform(X, Y))
+
+
+def test_fits_in_threads_are_reproducible_and_leave_global_state_alone():
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(lambda _: quick().fit_transform(*pictures()), range(3))
+    assert all((first == other).all() for other in others)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("n_components", "width"), [(128, 128), (None, 5)])
+def test_the_callers_module_is_never_trained(n_components, width):
+    module = nn.Sequential(nn.Linear(10, 5), nn.BatchNorm1d(5))
+    before = copy.deepcopy(module.state_dict())
+    model = quick(module, n_components=n_components).fit(X, Y)
+    torch.testing.assert_close(module.state_dict(), before)
+    assert module.training
+    assert not torch.equal(model.network_.body[0].weight, module[0].weight)
+    assert model.transform(X).shape == (150, width)
+
+
+def test_frozen_features_are_computed_once():
+    class Counting(nn.Module):
+        seen = 0
+
+        def forward(self, rows):
+            Counting.seen += len(rows)
+            return rows
+
+    quick(Counting(), max_epochs=5).fit(X, Y)
+    assert 150 <= Counting.seen < 160
+
+
+def test_the_schedule_fits_the_time_budget(monkeypatch):
+    ticks, shares = count(), []
+    monkeypatch.setattr("time.perf_counter", lambda: next(ticks))
+    step = _training.Optimiser.step
+    monkeypatch.setattr(_training.Optimiser, "step", lambda *a: (shares.append(a[1]), step(*a)))
+    model = quick(max_epochs=None, max_time=100).fit(X, Y)
+    assert 90 < model.history_[-1]["seconds"] <= 103
+    assert 0.95 < shares[-1] < 1
+
+
+def test_early_stopping_keeps_the_best_epoch(capsys):
+    options = {"early_stopping": True, "n_iter_no_change": 3, "verbose": True}
+    model = quick(max_epochs=500, **options).fit(X, np.random.default_rng(0).permutation(Y))
+    scores = [entry["validation_score"] for entry in model.history_]
+    assert model.n_iter_ == np.argmax(scores) + 4
+    assert model.best_validation_score_ == max(scores)
+    assert "loss=" in capsys.readouterr().err
+    triplets = triplets_from_labels(Y, 900, random_state=0)
+    assert quick(early_stopping=True).fit_triplets(X, triplets).best_validation_score_ > 0.5
+
+
+@pytest.mark.parametrize(("n_classes", "by_identity"), [(3, False), (100, True)])
+def test_validation_holds_out_identities_where_classes_are_many(n_classes, by_identity):
+    y = np.arange(600) % n_classes
+    labels = _supervision.Labels(y, 32, 4, 0.1, np.random.default_rng(0))
+    held = labels.held_out.similar.ravel()
+    assert not set(held) & set(labels.rows)
+    assert set(y[held]).isdisjoint(y[labels.rows]) == by_identity
+
+
+def test_a_warm_start_goes_on_from_the_last_fit():
+    model = small(warm_start=True).fit(X, Y)
+    first = model.history_
+    assert model.fit(X, Y).history_[0]["loss"] < (first[0]["loss"] + first[-1]["loss"]) / 2
+    with pytest.raises(ValueError, match="warm_start"):
+        model.set_params(n_components=3).fit(X, Y)
+
+
+def test_hard_mining_on_wrong_labels_warns_and_the_default_does_not_collapse(recwarn):
+    rng = np.random.default_rng(0)
+    rows, y = blobs(0, 900)
+    y = np.where(rng.random(900) < 0.4, (y + rng.integers(1, 3, 900)) % 3, y)
+    assert small(max_epochs=15).fit_transform(rows, y).var(axis=0).sum() > 0.02
+    assert not recwarn
+    with pytest.warns(UserWarning, match="collapsed"):
+        small(loss="triplet", mining="hard", learning_rate=0.02).fit(rows, y)
+
+
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_nan_is_an_error_at_its_step_and_leaves_the_model_as_it_was(place):
+    class Failing(nn.Linear):
+        calls = 0
+
+        def forward(self, rows):
+            self.calls += self.training
+            outputs = super().forward(rows)
+            if self.calls == 3 and place == "backward":
+                outputs.register_hook(lambda gradient: gradient * torch.inf)
+            return outputs * (torch.nan if self.calls == 3 and place == "forward" else 1)
+
+    model = quick().fit(X, Y)
+    before = model.transform(X)
+    with pytest.raises(FloatingPointError, match="step 3"):
+        model.set_params(network=Failing(10, 4)).fit(X, Y)
+    assert_array_equal(model.transform(X), before)
+
+
+@pytest.mark.parametrize(
+    ("options", "y", "message"),
+    [
+        ({}, np.arange(150), "only one sample"),
+        ({}, Y / 2, "continuous"),
+        ({"loss": "hinge"}, Y, "loss"),
+        ({"network": "cnn"}, Y, "Reshape"),
+        ({"network": "text"}, Y, "string"),
+        ({"network": len}, Y, "network"),
+        ({"max_time": np.nan}, Y, "max_time"),
+        ({"batch_size": 2}, Y, "batch_size"),
+        ({"image_size": (1, 2, 3)}, Y, "image_size"),
+        ({"device": "cuda:99"}, Y, "no device"),
+        ({"early_stopping": True}, np.minimum(np.arange(150), 2) // 2, "too little"),
+    ],
+)
+def test_bad_input_is_named(options, y, message):
+    with pytest.raises(ValueError, match=message):
+        quick(**options).fit(X, y)
+
+
+def test_a_model_unpickles_and_runs_without_its_device():
+    model = quick().fit(X, Y)
+    expected = model.transform(X)
+    loaded = pickle.loads(pickle.dumps(model.set_params(device="cuda:99")))
+    assert_array_equal(loaded.transform(X), expected)
+    assert_array_equal(clone(loaded).set_params(device="cpu").fit_transform(X, Y), expected)
+
+
+def test_mixed_precision_trains(monkeypatch):
+    monkeypatch.setattr(_training, "gains_from_bfloat16", lambda device: True)
+    history = quick(max_epochs=8).fit(*pictures()).history_
+    assert history[-1]["loss"] < history[0]["loss"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fit_survives_a_fork_and_a_missing_extra_is_named():
+    printed = run_python("""
+        import os, sys
+        import numpy as np
+        import metriclearn
+
+        sys.modules["torch"] = None
+        try:
+            metriclearn.Siamese
+        except ImportError as error:
+            print(error)
+        del sys.modules["torch"]
+
+        def fit():
+            metriclearn.Siamese(max_epochs=1).fit(np.random.rand(64, 32, 32), np.arange(64) % 4)
+
+        fit()
+        if os.fork() == 0:
+            os._exit(fit() or 0)
+        print(os.wait()[1])
+    """)
+    assert printed.split()[-2:] == ['".[deep]"', "0"]
+
+
+def two_views(seed, n_rows):
+    first, second = np.random.default_rng(0).normal(size=(2, 4, 9))
+    hidden = np.random.default_rng(seed).normal(size=(n_rows, 4))
+    return hidden @ first, np.tanh(hidden @ second[:, :6] / 3) * 100, (hidden[:, 0] > 0).astype(int)
+
+
+def test_two_towers_match_unseen_objects_across_domains():
+    (A, B, _), (new_a, new_b, _) = two_views(1, 500), two_views(2, 30)
+    model = CrossDomainSiamese(max_epochs=15, random_state=0).fit(A, B)
+    distances = model.pairwise_distances(new_a, new_b)
+    assert np.mean(distances.argmin(axis=1) == np.arange(30)) > 0.8
+    gaps = model.transform(new_a) - model.transform(new_b, domain="b")
+    assert_allclose(model.paired_distances(new_a, new_b), np.linalg.norm(gaps, axis=1), rtol=1e-5)
+    with pytest.raises(ValueError, match="features"):
+        model.transform(new_b)
+    with pytest.raises(ValueError, match="row by row"):
+        model.fit(A, new_b)
+
+
+def test_two_towers_learn_from_shared_labels_alone():
+    (A, _, y), (_, B, y_b) = two_views(1, 200), two_views(2, 90)
+    model = CrossDomainSiamese(max_epochs=15, random_state=0).fit(A, B, y, y_b=y_b)
+    assert precision_at_1(model.transform(A), y, references=(model.transform(B, "b"), y_b)) > 0.9
+
+
+@pytest.mark.parametrize("shared", ["auto", False])
+def test_towers_share_weights_and_never_statistics(shared):
+    photos, _ = pictures(20, 1)
+    model = CrossDomainSiamese("cnn", shared=shared, width=16, max_epochs=2).fit(
+        photos // 4, photos
+    )
+    first, second = pickle.loads(pickle.dumps(model)).network_
+    assert (next(first.parameters()) is next(second.parameters())) == (shared == "auto")
+    assert not set(map(id, first.buffers())) & set(map(id, second.buffers()))
