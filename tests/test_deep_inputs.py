@@ -57,7 +57,7 @@ def test_every_container_of_pictures_gives_the_same_model(tmp_path, monkeypatch)
 
 
 def test_a_memmap_is_read_a_batch_at_a_time(tmp_path):
-    huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (100_000, 32, 32))
+    huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (500_000, 32, 32))
     huge[:60], _ = pictures(side=32)
     tracemalloc.start()
     quick().fit_pairs(huge, [[0, 6], [1, 7], [0, 1], [2, 99_999]], [1, 1, 0, 0])

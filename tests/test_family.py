@@ -158,6 +158,12 @@ def test_without_a_prior_the_objective_is_the_published_one_and_falls(learner):
     assert model.objective_ < 0.9 * model.history_[0]["objective"]
 
 
+def test_float32_steps_reach_the_objective_of_float64():
+    X, y = blobs(0, 600)
+    rough, precise = (NCA(tol=tol).fit(X, y).objective_ for tol in (1e-4, 1e-5))
+    assert rough == pytest.approx(precise, rel=0.01)
+
+
 def test_mlkr_finds_the_features_of_a_continuous_target():
     X = np.random.default_rng(0).normal(size=(600, 8)) * 10.0 ** np.arange(8)
     y = np.sin(2 * X[:, 0]) + X[:, 1] / 10

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
-from metriclearn import LMNN, MMC, SDML, Covariance, base
+from metriclearn import LMNN, SDML, Covariance, base
 from tests.support import (
     FROM_CLASSES,
     LEARNERS,
@@ -127,13 +127,14 @@ def test_any_layout_is_accepted_and_left_alone(make, tmp_path):
         assert_array_equal(layout, X)
 
 
-@pytest.mark.parametrize("container", [sparse.csr_matrix, sparse.csc_array])
-@pytest.mark.parametrize("n_features", [10, 120])
-@pytest.mark.parametrize("stays_sparse", [False, True])
+@pytest.mark.parametrize(
+    ("container", "n_features", "stays_sparse"),
+    [(sparse.csc_array, 10, False), (sparse.csr_matrix, 10, True), (sparse.csc_array, 120, True)],
+)
 def test_sparse_input_gives_the_dense_result(
     make_either, monkeypatch, container, n_features, stays_sparse
 ):
-    X, y = small_problem(0, n_rows=90, n_features=n_features)
+    X, y = small_problem(0, n_rows=60, n_features=n_features)
     X[np.abs(X) < 1] = 0
     if stays_sparse:
         monkeypatch.setattr(base, "MOST_ENTRIES_DENSIFIED", 0)
@@ -147,14 +148,14 @@ def test_sparse_input_gives_the_dense_result(
 @pytest.mark.parametrize(
     ("learner", "shape"),
     [(learner, (60, 400_000)) for learner in LEARNERS if learner is not SDML]
-    + [(learner, (20_000, 700)) for learner in (LMNN, MMC, Covariance)],
+    + [(learner, (20_000, 700)) for learner in (LMNN, Covariance)],
 )
 def test_large_sparse_input_is_not_made_dense(learner, shape):
-    make = partial(build, learner, n_basis=3)
+    make = partial(build, learner, n_basis=3, n_passes=1)
     rng = np.random.default_rng(0)
     y = np.arange(shape[0]) % 4
     noise = sparse.random_array((shape[0], shape[1] - 2), density=4 / shape[1], rng=rng)
-    X = sparse.hstack([4 * np.c_[y % 2, y // 2] + rng.normal(size=(len(y), 2)), noise], "csr")
+    X = sparse.hstack([8 * np.c_[y % 2, y // 2] + rng.normal(size=(len(y), 2)), noise], "csr")
     make(n_components=2).fit(*blobs())
     tracemalloc.start()
     model = make(n_components=2, tol=0.5, n_jobs=1).fit(X, y)

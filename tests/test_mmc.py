@@ -143,7 +143,7 @@ def test_one_pair_of_each_kind_is_enough(alpha):
         ([[0, 1], [2, 3]], [1, 2], None, "same must hold"),
         ([[0, 1], [2, 3], [4, 5]], [1, 0, -1], None, "same must hold"),
         ([[0, 1], [2, 3]], ["yes", "no"], None, "same must hold"),
-        ([[0, 1], [2, 3]], [1], None, "one label for each"),
+        ([[0, 1], [2, 3]], [1], None, "label for each"),
         ([[0, 1], [2, 3]], [1, 0], [1, -1], "negative"),
         ([[0, 1], [2, 3]], [1, 0], [1, np.inf], "finite"),
         ([[0, 1], [2, 3]], [1, 0], [1], "one weight for each"),
@@ -158,3 +158,15 @@ def test_cvxpy_refuses_a_large_problem():
     X = np.random.default_rng(0).normal(size=(400, 60))
     with pytest.raises(ValueError, match=r"too large.*solver='auto'"):
         MMC(solver="cvxpy").fit(X, np.arange(400) % 2)
+
+
+def test_from_labels_it_solves_again_on_each_rows_nearest_pairs():
+    X, y = small_problem(0, n_rows=60)
+    options = {"prior": "diagonal", "tol": 1e-9}
+    distances = MMC(n_neighbors=None, **options).fit(X, y).pairwise_distances(X)
+    np.fill_diagonal(distances, np.inf)
+    kinds = y[:, None] == y, y[:, None] != y
+    nearest = np.concatenate([np.where(kind, distances, np.inf).argsort()[:, :4] for kind in kinds])
+    pairs = np.column_stack([np.tile(np.repeat(np.arange(60), 4), 2), nearest.ravel()])
+    expected = MMC(**options).fit_pairs(X, pairs, np.arange(480) < 240)
+    assert_same_metric(MMC(n_neighbors=4, **options).fit(X, y), expected, 1e-3)

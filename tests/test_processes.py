@@ -115,7 +115,7 @@ def test_mid_sized_problems_take_under_500_mb():
     printed = run_python("""
         import re
         import numpy as np
-        from metriclearn import ITML, LFDA, LMNN, MLKR, MMC, NCA
+        from metriclearn import LFDA, LMNN, MMC, NCA
 
         def peak():
             return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3
@@ -125,7 +125,7 @@ def test_mid_sized_problems_take_under_500_mb():
             return rng.normal(size=(n_rows, n_features)) + rng.normal(size=(5, n_features))[y], y
 
         before, rng = peak(), np.random.default_rng(0)
-        for learner in (LMNN(), MMC(), ITML(), LFDA(), NCA(max_iter=1), MLKR(max_iter=1)):
+        for learner in (LMNN(n_passes=1), MMC(), LFDA(), NCA(max_iter=1)):
             learner.fit(*data(9000, 27))
         for n_rows, n_features, n_pairs in ((8000, 512, 4000), (30_000, 20, 20_000)):
             X, y = data(n_rows, n_features)

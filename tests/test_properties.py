@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from metriclearn import LFDA, LMNN, MMC
+from metriclearn import LFDA, LMNN, LSML, MMC, SCML
 from tests.support import LEARNERS, PUBLISHED, assert_same_metric, build, seeds, small_problem
 
 for_every_learner = pytest.mark.parametrize("learner", LEARNERS)
@@ -77,7 +77,8 @@ def test_row_order_does_not_matter_even_with_ties(learner, seed, alpha, tied):
     assert_same_metric(*fits, 0)
 
 
-@for_every_learner
+# LSML and SCML sample by an order of the rows that depends on the units.
+@pytest.mark.parametrize("learner", [kind for kind in LEARNERS if kind not in (LSML, SCML)])
 @settings(max_examples=8)
 @given(seeds)
 def test_with_the_diagonal_prior_each_feature_may_have_any_unit(learner, seed):

@@ -36,7 +36,7 @@ def test_every_model_answers_identically_in_a_new_process_without_pickle(tmp_pat
         sys.addaudithook(lambda event, _: events.append(event))
         models = {{name: load(name) for name in MODELS}}
         assert "pickle.find_class" not in events
-        print([n for n, m in models.items() if not np.array_equal(answers(n, m), np.load(n + ".npy"))])
+        print([n for n, m in models.items() if (answers(n, m) != np.load(n + ".npy")).any()])
     """
     assert run_python(program, cwd=Path(__file__).parent.parent).strip() == "[]"
 
@@ -164,7 +164,7 @@ def test_a_save_killed_at_any_line_leaves_a_whole_file(tmp_path):
 
         def die_after(lines):
             def trace(frame, event, argument):
-                if frame.f_code.co_name == "write_container":
+                if frame.f_code.co_name in ("write_container", "replacing"):
                     if next(lines, None) is None:
                         os.kill(os.getpid(), signal.SIGKILL)
                     return trace

@@ -3,8 +3,8 @@
 from metriclearn._kernels._compile import kernel
 from metriclearn._typing import Array
 
-# Far neighbours keep this exponent. Lower ones would underflow, which is slow.
-_LOWEST = -100.0
+# Far neighbours keep this exponent. Products of lower ones underflow float32, which is slow.
+_LOWEST = -35.0
 
 
 @kernel
@@ -12,7 +12,7 @@ def shift_exponents(tile: Array, first: int) -> None:
     """Make each row's largest entry 0, leaving out the entry of row ``first + r`` with itself."""
     for r in range(len(tile)):
         row = tile[r]
-        row[first + r] = -1e300
+        row[first + r] = -float("inf")
         # Eight running maxima let the loop vectorise.
         a = b = c = d = e = f = g = h = row[0]
         for step in range(len(row) // 8):

@@ -24,7 +24,8 @@ Kind = TypeVar("Kind", bound=type)
 @dataclass_transform(eq_default=False)
 def parameters(kind: Kind) -> Kind:
     """Write ``__init__`` from the annotated names, in their order."""
-    return dataclass(eq=False, repr=False)(kind)
+    dataclass(eq=False, repr=False)(kind)
+    return kind
 
 
 def fitting(fit: Callable[..., LinearLearner]) -> Callable[..., Any]:
@@ -137,5 +138,5 @@ class Adapter(BaseEstimator):
         return self.components_.T @ self.components_
 
 
-class Transformer(TransformerMixin, Adapter, auto_wrap_output_keys=None):
+class Transformer(TransformerMixin, Adapter):
     """An adapter that fits points, and so has ``fit_transform``."""

@@ -24,7 +24,7 @@ class Covariance(Transformer):
 
 @parameters
 class LMNN(Transformer):
-    """metric-learn's ``LMNN``. ``init``, ``min_iter``, ``learn_rate`` and ``convergence_tol`` are unused."""
+    """metric-learn's ``LMNN``. Of the solver's parameters, only ``max_iter`` is used."""
 
     init: Any = "auto"
     n_neighbors: int = 3

@@ -192,7 +192,7 @@ class MMC(_OnPairs):
 
 @parameters
 class MMC_Supervised(_OnLabels):
-    """metric-learn's ``MMC_Supervised``. The solver's parameters are unused, as for :class:`MMC`."""
+    """metric-learn's ``MMC_Supervised``. Parameters are unused as for :class:`MMC`."""
 
     max_iter: int = 100
     max_proj: int = 10000

@@ -12,7 +12,7 @@ from metriclearn.deep._readers.samples import Source
 
 
 class Branches(nn.Module):
-    """One encoder for each domain, after its augmentation. Rows are numbered through the domains."""
+    """One encoder for each domain, after its augmentation. Row numbers run through them all."""
 
     def __init__(self, encoders: list[nn.Module], augmentations: list[Callable | None]) -> None:
         super().__init__()

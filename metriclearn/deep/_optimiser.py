@@ -57,7 +57,7 @@ class Optimiser:
         owners: dict[nn.Parameter, type] = {}
         for module in model.modules():
             if module is model or type(module) in RECIPES:
-                kind = nn.Module if module is model else type(module)
+                kind: type = nn.Module if module is model else type(module)
                 owners |= {weight: kind for weight in module.parameters() if weight.requires_grad}
         self._learning_rate, self.weights = learning_rate, list(owners)
         self._groups: dict[tuple[type, bool], list[int]] = {}

@@ -51,8 +51,8 @@ class Centre(nn.Module):
         self.means, self.scale = nn.Buffer(torch.zeros(n_features)), nn.Buffer(torch.ones(()))
 
     def fit(self, rows: Tensor) -> None:
-        self.means = rows.mean(dim=0)
-        self.scale = rows.var(dim=0).mean().clamp(min=1e-30).rsqrt()
+        self.means.copy_(rows.mean(dim=0))
+        self.scale.copy_(rows.var(dim=0).mean().clamp(min=1e-30).rsqrt())
 
     def forward(self, rows: Tensor) -> Tensor:
         return (rows - self.means) * self.scale

@@ -80,7 +80,7 @@ class Augmentation(BaseEstimator):
         if self.flip != "auto" and self.flip:
             stretch[:, 0, 0] *= draw(1).sign()
         affine = torch.cat([linear.view(-1, 2, 2) * stretch, draw(2 * self.shift, 2, 1)], dim=2)
-        # One product gives every pixel's source and its light, several times faster than affine_grid.
+        # One product gives each pixel's source and light, several times faster than affine_grid.
         affine = torch.cat([affine, draw(self.lighting, 1, 3)], dim=1)
         down, along = ((2 * torch.arange(side) + 1) / side - 1 for side in (height, width))
         places = torch.cartesian_prod(torch.ones(1), down, along).flip(1).T.to(pictures.device)

@@ -1,6 +1,7 @@
 """Two networks into one space."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -171,10 +172,10 @@ class CrossDomainSiamese(BaseSiamese):
                 codes = np.tile(encode_labels(np.arange(n_a) if y is None else y, n_a)[1], 2)
             else:
                 raise ValueError(
-                    f"X_a has {n_a} rows and X_b has {n_b}. Pair them row by row, or pass y and y_b."
+                    f"X_a has {n_a} rows and X_b has {n_b}. Pair them row by row, or pass y_b."
                 )
             sizes, is_b = (self.batch_size, self.n_per_class), np.arange(n_a + n_b) >= n_a
-            self._train(domains, lambda *rest: Labels(codes, *sizes, *rest, domains=is_b))
+            self._train(domains, partial(Labels, codes, *sizes, domains=is_b))
             self._columns = [list(map(str, getattr(X, "columns", []))) for X in domains]
         return self
 

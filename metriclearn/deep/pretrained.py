@@ -39,7 +39,7 @@ class Pretrained(BaseEstimator):
 
 
 class Backbone(nn.Module):
-    """Pools a model's last layer: the mean over text or feature maps, or a picture's first token."""
+    """Pools a model's last layer: the mean over its places, or a picture's class token."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

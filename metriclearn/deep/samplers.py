@@ -57,7 +57,7 @@ class BalancedBatchSampler:
             classes.order.argsort()
         ]
         fills_batch = -(-batch_size // np.count_nonzero(self._sizes > 1))
-        self._quota = min(max(n_per_class, fills_batch), batch_size // 2)
+        self._quota = min(max(n_per_class, int(fills_batch)), batch_size // 2)
         self._domains = None if domains is None else np.asarray(domains, dtype=bool)
         self.generator = make_generator(random_state)
         self.rivals: Array | None = None

@@ -118,8 +118,8 @@ class Siamese(BaseSiamese):
         if self.warm_start and hasattr(self, "network_"):
             self._check_columns(samples)
             return samples
-        vars(self).pop("n_features_in_", None)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("n_features_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         is_table = kind_of(samples) == "table" and not isinstance(samples, DatasetField)
         if is_table and self.network != "sequence":
             validate_data(self, samples, accept_sparse="csr")

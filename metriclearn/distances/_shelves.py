@@ -25,7 +25,7 @@ def _half_norms(rows: Array) -> Array:
 
 
 class Shelf(NamedTuple):
-    """The first ``size`` rows of ``space`` are filled, each followed by minus half its squared norm.
+    """The first ``size`` rows of ``space`` are filled, each followed by -‖row‖² / 2.
 
     Filled rows never change, so a search can go on while a later Shelf fills the same space.
     """

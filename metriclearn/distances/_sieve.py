@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from metriclearn._kernels.search import LANES, nearest_within
 from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
@@ -42,12 +41,12 @@ class Sieve:
     """
 
     def __init__(
-        self, references: Array, n_leading: int | None = None, dtype: DTypeLike = np.float32
+        self, references: Array, n_leading: int | None = None, dtype: type = np.float32
     ) -> None:
         self.references = read_only(references)
         leading = references[:, :n_leading]
         n_rows, self._n_leading = leading.shape
-        self._dtype: np.dtype = np.dtype(dtype)
+        self._dtype = np.dtype(dtype)
         self._rounding = (self._n_leading + 8) * float(np.finfo(self._dtype).eps)
         self._centre = leading[:: max(1, n_rows // 256)].mean(axis=0, dtype=np.float64)
         spread = max(leading.max() - self._centre.min(), self._centre.max() - leading.min())

@@ -20,7 +20,7 @@ from metriclearn.base import IterativeLearner
 from metriclearn.constraints._nearest import nearest_pairs
 from metriclearn.constraints._sampling import default_count, sample_pairs
 from metriclearn.distances._scatter import identical_rows
-from metriclearn.linear._setting import Setting, in_class_order, open_setting
+from metriclearn.linear._setting import Setting, in_class_order, open_setting, ranking_tolerance
 from metriclearn.solvers.solution import History, Solution
 
 # Neighbours are ranked in this many leading components, which bounds the search's cost.
@@ -70,6 +70,7 @@ class PairLearner(IterativeLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
+        tol: float,
     ) -> Solution:
         """The start and the solution's factor are ``components_``."""
         raise NotImplementedError
@@ -111,7 +112,8 @@ class PairLearner(IterativeLearner):
             with open_setting(self, X, prior, classes) as setting:
                 if n_neighbors:
                     n_ranking = min(n_components, MOST_RANKING_COMPONENTS)
-                    first = self._solve(setting, similar, dissimilar, None, n_ranking).factor
+                    rough = ranking_tolerance(self.tol)
+                    first = self._solve(setting, similar, dissimilar, None, n_ranking, rough).factor
                     anchors = generator.permutation(X.shape[0])[: max(1, n_pairs // n_neighbors)]
                     near = nearest_pairs(
                         X @ first.T, classes, np.sort(anchors), n_neighbors, setting.workers
@@ -120,7 +122,7 @@ class PairLearner(IterativeLearner):
                     alike, unlike = (pairs[~identical_rows(X, pairs)] for pairs in near)
                     if len(alike) and len(unlike):
                         similar, dissimilar = map(WeightedPairs.unweighted, (alike, unlike))
-                solution = self._solve(setting, similar, dissimilar, start, n_components)
+                solution = self._solve(setting, similar, dissimilar, start, n_components, self.tol)
             self._finish(solution, setting.history, n_skipped)
         return self
 
@@ -160,7 +162,7 @@ class PairLearner(IterativeLearner):
             for name, kind in (("similar", similar), ("dissimilar", dissimilar)):
                 if len(kind.pairs) == 0 and self._needs_both_kinds:
                     raise ValueError(
-                        f"No {name} pair has a positive weight, and {type(self).__name__} needs one."
+                        f"No {name} pair has a positive weight, and this learner needs one."
                     )
             dissimilar, n_skipped = _separable(X, dissimilar)
             # Rows that are in no pair must not shape the prior, or cost time.
@@ -172,6 +174,6 @@ class PairLearner(IterativeLearner):
                 dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
             start = self.components_ if self._starts_warm() else None
             with open_setting(self, X, self._prior_and_neighbors()[0], None) as setting:
-                solution = self._solve(setting, similar, dissimilar, start, n_components)
+                solution = self._solve(setting, similar, dissimilar, start, n_components, self.tol)
             self._finish(solution, setting.history, n_skipped)
         return self

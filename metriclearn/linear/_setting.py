@@ -63,3 +63,8 @@ def distinct_constraints(
     used, indices = np.unique(indices[weights > 0].ravel(), return_inverse=True)
     indices, copies = np.unique(indices.reshape(-1, width), axis=0, return_inverse=True)
     return take_rows(X, used), indices, np.bincount(copies.ravel(), weights[weights > 0])
+
+
+def ranking_tolerance(tol: float) -> float:
+    """The gap at which a pass may stop if it only has to rank neighbours."""
+    return max(tol, min(10 * tol, 0.1))

@@ -1,5 +1,6 @@
 """What NCA and MLKR share: the parameters, the start and the solve."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,11 +74,19 @@ class SoftNeighborLearner(IterativeLearner):
 
     def _solve(self, setting: Setting, y: Array, is_regression: bool, n_components: int) -> None:
         frame = setting.frame()
-        loss = SoftNeighborError(frame.rows, y, is_regression, setting.workers)
+        exact = loss = SoftNeighborError(frame.rows, y, is_regression, setting.workers)
+        # Where time matters and tol allows it, the steps run in float32.
+        if len(y) > 500 and self.tol >= 1e-4 and isinstance(frame.rows, np.ndarray):
+            loss = SoftNeighborError(frame.rows, y, is_regression, setting.workers, np.float32)
         scale = np.sqrt(SHARPNESS / np.linalg.norm(frame.covariance))
-        objective = NearPrior(loss, self.alpha, np.full(frame.n_dims, scale**-2))
+        prior = self.alpha, np.full(frame.n_dims, scale**-2)
+        objective = NearPrior(loss, *prior)
         first = objective.evaluate(self._start(frame, loss, scale, n_components))
         optimiser = LBFGS(objective, first.factor.shape)
         solution = descend_locally(optimiser, first, self.tol, self.max_iter, setting.history)
+        if loss is not exact:
+            value = NearPrior(exact, *prior).evaluate(solution.factor).value
+            solution = replace(solution, objective=value)
+            setting.history.record(solution.n_iter, value, np.nan)
         setting.history.end_pass(solution.n_iter)
         self._store(frame.components(solution.factor, n_components), solution, setting.history)

@@ -36,9 +36,10 @@ class ITML(PairLearner):
     gamma : float, default=0.1
         The price of a violated bound.
     bounds : (near, far), optional
-        Squared distances. They default to the 5th and 95th percentiles of the pairs under the prior.
+        Squared distances. They default to the pairs' 5th and 95th percentiles under the prior.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
         As for :class:`MMC`, or A₀ itself.
+    tol : float, default=1e-2
 
     Attributes
     ----------
@@ -67,7 +68,7 @@ class ITML(PairLearner):
         n_pairs: int | None = None,
         n_neighbors: int | None = 10,
         n_components: int | None = None,
-        tol: float = 1e-3,
+        tol: float = 1e-2,
         max_iter: int = 10_000,
         warm_start: bool = False,
         n_jobs: int | None = None,
@@ -107,6 +108,7 @@ class ITML(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
+        tol: float,
     ) -> Solution:
         pairs, weights = (np.concatenate(both) for both in zip(similar, dissimilar, strict=True))
         problem = NearPriorProblem(setting, self._prior_and_neighbors()[0], pairs)
@@ -118,15 +120,15 @@ class ITML(PairLearner):
             percentiles = np.percentile(distances, [5, 95], weights=counted, method="inverted_cdf")
             self.bounds_ = np.where(percentiles > 0, percentiles, 1.0)
         is_similar = np.arange(len(pairs)) < len(similar.pairs)
-        bounds, prices = np.where(is_similar, *self.bounds_), self.gamma * weights
+        bounds, prices = self.bounds_[1 - is_similar], self.gamma * weights
         loss = partial(bound_violations, is_similar=is_similar, bounds=bounds, weights=prices)
-        solution = problem.solve(loss, 1, prices / bounds, start, self.tol, self.max_iter)
+        solution = problem.solve(loss, 1, prices / bounds, start, tol, self.max_iter)
         self._latest = problem, solution, setting.scales
         return problem.in_features(solution, n_components)
 
     def _finish(self, solution: Solution, *others: Any) -> None:
         """Also keep the matrix at full rank, as the prior of a later update."""
-        problem, whole, scales = vars(self).pop("_latest")
+        problem, whole, scales = self.__dict__.pop("_latest")
         self._whole_matrix = None
         if len(scales) <= MOST_DIMENSIONS:
             factor = problem.in_features(whole, len(scales)).factor
@@ -148,7 +150,7 @@ class ITML(PairLearner):
         try:
             yield
         finally:
-            vars(self).pop("_is_updating", None)
+            self.__dict__.pop("_is_updating", None)
 
     def partial_fit(self, X: SamplesLike, y: ArrayLike) -> Self:
         """Update the metric from a batch of labelled rows, as :meth:`partial_fit_pairs` does."""

@@ -21,7 +21,12 @@ from metriclearn.distances._pair_list import PairList
 from metriclearn.linear._frame import Frame
 from metriclearn.linear._lmnn_pass import Labelled, Listed, PassSolver
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._setting import distinct_constraints, in_class_order, open_setting
+from metriclearn.linear._setting import (
+    distinct_constraints,
+    in_class_order,
+    open_setting,
+    ranking_tolerance,
+)
 from metriclearn.solvers.solution import Solution
 
 SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
@@ -103,8 +108,7 @@ class BaseLMNN(IterativeLearner):
                     start = solutions[-1].factor if solutions else None
                     start = starts[index] if index < len(starts) else start
                     is_last = index + 1 == self.n_passes
-                    # An earlier pass only has to rank neighbours.
-                    tol = self.tol if is_last else max(self.tol, min(10 * self.tol, 0.1))
+                    tol = self.tol if is_last else ranking_tolerance(self.tol)
                     solutions.append(solver.solve(Labelled(targets, classes), start, tol))
                     if is_last or solutions[-1].objective == 0:  # nothing is left to rank
                         break

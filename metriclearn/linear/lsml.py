@@ -47,6 +47,7 @@ class LSML(PairLearner):
         The strength of the pull towards the prior. It must be positive.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
         As for :class:`MMC`, or A₀ itself.
+    tol : float, default=1e-2
 
     Examples
     --------
@@ -64,7 +65,7 @@ class LSML(PairLearner):
         n_pairs: int | None = None,
         n_neighbors: int | None = 10,
         n_components: int | None = None,
-        tol: float = 1e-3,
+        tol: float = 1e-2,
         max_iter: int = 10_000,
         warm_start: bool = False,
         n_jobs: int | None = None,
@@ -89,11 +90,17 @@ class LSML(PairLearner):
         check_prior(self.prior)
 
     def _solve_listed(
-        self, setting: Setting, listed: Array, weights: Array, start: Array | None, rank: int
+        self,
+        setting: Setting,
+        listed: Array,
+        weights: Array,
+        start: Array | None,
+        rank: int,
+        tol: float,
     ) -> Solution:
         problem = NearPriorProblem(setting, self.prior, np.vstack([listed[:, :2], listed[:, 2:]]))
         loss, stiffness = partial(squared_residuals, weights=weights), np.tile(weights, 2) / 50
-        solution = problem.solve(loss, self.alpha, stiffness, start, self.tol, self.max_iter)
+        solution = problem.solve(loss, self.alpha, stiffness, start, tol, self.max_iter)
         return problem.in_features(solution, rank)
 
     def _solve(
@@ -103,8 +110,9 @@ class LSML(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
+        tol: float,
     ) -> Solution:
-        return self._solve_listed(setting, *_matched(similar, dissimilar), start, n_components)
+        return self._solve_listed(setting, *_matched(similar, dissimilar), start, n_components, tol)
 
     def fit_quadruplets(
         self, X: SamplesLike, quadruplets: ArrayLike, sample_weight: ArrayLike | None = None
@@ -130,7 +138,9 @@ class LSML(PairLearner):
             )
             start = self.components_ if self._starts_warm() else None
             with open_setting(self, X, self.prior, None) as setting:
-                solution = self._solve_listed(setting, listed, weights, start, n_components)
+                solution = self._solve_listed(
+                    setting, listed, weights, start, n_components, self.tol
+                )
             self._finish(solution, setting.history, 0)
         return self
 

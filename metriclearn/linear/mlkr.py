@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_X_y
 
-from metriclearn._linalg import take_rows
+from metriclearn._linalg import content_keys, take_rows
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import unchanged_on_error
-from metriclearn.constraints._classes import order_by_content
 from metriclearn.linear._setting import open_setting
 from metriclearn.linear._soft_neighbors import SoftNeighborLearner
 
@@ -44,7 +43,7 @@ class MLKR(SoftNeighborLearner):
                 raise ValueError(
                     "y must hold numbers that are not all equal. For classes, use NCA."
                 )
-            order = order_by_content(X)
+            order = np.lexsort((target, content_keys(X)))  # shuffling must not change the result
             target = target[order] / np.abs(target.astype(np.float64)).max()
             with open_setting(self, take_rows(X, order), self.prior, None) as setting:
                 self._solve(setting, (target - target.mean()) / target.std(), True, n_components)

@@ -140,10 +140,9 @@ class MMC(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
+        tol: float,
     ) -> Solution:
         kind = DiagonalProblem if self.diagonal else FullProblem
-        options = Options(
-            float(self.alpha), bool(self.squared), self.solver, self.tol, self.max_iter
-        )
+        options = Options(float(self.alpha), bool(self.squared), self.solver, tol, self.max_iter)
         problem = kind(setting.X, setting.scales, similar, dissimilar, options, setting.workers)
         return problem.solve(start, n_components, setting.history)

@@ -15,7 +15,8 @@ class NCA(SoftNeighborLearner):
 
     Row i picks row j with a chance p(i, j) in proportion to exp(-‖L (xᵢ - xⱼ)‖²). It minimises::
 
-        Σ p(i, j) over pairs of different classes  +  alpha (tr(L A₀⁻¹ Lᵀ) - log det(L A₀⁻¹ Lᵀ) - rank)
+        Σ p(i, j) over pairs of different classes
+            +  alpha (tr(L A₀⁻¹ Lᵀ) - log det(L A₀⁻¹ Lᵀ) - rank)
 
     ``alpha=0`` is the problem of Goldberger et al. (2004). It is not convex, so ``duality_gap_``
     is NaN. The parameters and attributes not listed here are those of :class:`LMNN`.

@@ -104,6 +104,9 @@ class SCML(IterativeLearner):
     True
     """
 
+    basis_: Array
+    weights_: Array
+
     def __init__(
         self,
         n_neighbors: int = 3,

@@ -115,6 +115,7 @@ class SDML(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
+        tol: float,
     ) -> Solution:
         if setting.X.shape[1] > MOST_DIMENSIONS:
             raise ValueError(
@@ -133,7 +134,7 @@ class SDML(PairLearner):
             if (upper := cholesky(factor.T @ factor)) is not None:
                 starts.append(cholesky_inverse(upper) - costs)
         first = min((objective.proximal_point(guess, 0) for guess in starts), key=lambda p: p.value)
-        limits = self.tol, self.max_iter, setting.history
+        limits = tol, self.max_iter, setting.history
         solution = descend(objective, ProjectedGradient(objective), first, *limits)
         setting.history.end_pass(solution.n_iter)
         factor, is_cut = frame.leading_rows(solution.factor, n_components)

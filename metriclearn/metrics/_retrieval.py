@@ -83,7 +83,7 @@ def recall_at_k(
     0.75
     """
     check_count("k", k)
-    return _mean_over_queries(lambda hits, _: hits.any(axis=1), k, encodings, y, references, n_jobs)
+    return _mean_over_queries(lambda hits, _: hits.max(axis=1), k, encodings, y, references, n_jobs)
 
 
 def precision_at_1(

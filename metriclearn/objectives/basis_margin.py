@@ -24,7 +24,11 @@ class BasisMargin:
     """
 
     def __init__(self, hinge: Hinge, basis: Array) -> None:
-        self._hinge, self._basis = hinge, basis
+        self._hinge, self._basis, self._push = hinge, basis, 1.0
+
+    def soften(self, lowest: float) -> None:
+        """The optimal multipliers sum to the optimum, so steeper hinges only add stiffness."""
+        self._push = min(1.0, 4 * lowest / (self._hinge.margin * self._hinge.least_weight))
 
     def factor(self, weights: Array) -> Array:
         rows = np.sqrt(weights[weights > 0, None]) * self._basis[weights > 0]
@@ -35,9 +39,10 @@ class BasisMargin:
 
     def evaluate(self, weights: Array, width: float) -> WeightPoint:
         sums = self._hinge.evaluate(self.factor(weights), width, np.float64)
-        slopes = np.einsum("kj,kj->k", self._basis @ sums.gradient, self._basis)
-        gain, cost = self._hinge.margin * sums.slopes, float(weights.sum())
+        slopes = self._push * np.einsum("kj,kj->k", self._basis @ sums.gradient, self._basis)
+        gain, cost = self._push * self._hinge.margin * sums.slopes, float(weights.sum())
         # Shrunk until no basis can lower the Lagrangian, the multipliers give a bound.
         bound = gain / max(1.0, -slopes.min())
         rounding_gap = sums.exact - gain - float(slopes @ weights)
-        return WeightPoint(cost + sums.rounded, 1 + slopes, cost + sums.exact, bound, rounding_gap)
+        rounded = cost + self._push * sums.rounded
+        return WeightPoint(rounded, 1 + slopes, cost + sums.exact, bound, rounding_gap)

@@ -54,7 +54,7 @@ class NearPrior:
         return 2 * gradient
 
     def floor(self, point: LossPoint) -> float:
-        """The optimum with the loss replaced by its tangent. It is a bound if the loss is convex."""
+        """The optimum with the loss replaced by its tangent. A convex loss makes it a bound."""
         upper = cholesky(np.diag(self._precision) + point.gradient / self._alpha)
         if upper is None:
             return 0.0

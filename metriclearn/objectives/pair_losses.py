@@ -8,7 +8,7 @@ from metriclearn._typing import Array
 def bound_violations(
     distances: Array, is_similar: Array, bounds: Array, weights: Array
 ) -> tuple[float, Array]:
-    """ITML's slack, at its optimum: ``t - log t - 1`` for t = distance / bound on the wrong side."""
+    """ITML's optimal slack: ``t - log t - 1`` for t = distance / bound on the wrong side."""
     ratios = np.maximum(distances / bounds, 1e-300)
     ratios[(ratios < 1) == is_similar] = 1
     return float(weights @ (ratios - np.log(ratios) - 1)), weights * (1 - 1 / ratios) / bounds

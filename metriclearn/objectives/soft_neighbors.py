@@ -14,23 +14,30 @@ class SoftNeighborError:
     The error is the chance of picking another class, or the squared residual of the mean pick.
     """
 
-    def __init__(self, rows: Samples, y: Array, is_regression: bool, workers: Workers) -> None:
-        self._rows, self._y = rows, y.astype(np.float64)
+    def __init__(
+        self,
+        rows: Samples,
+        y: Array,
+        is_regression: bool,
+        workers: Workers,
+        dtype: type = np.float64,
+    ) -> None:
+        self._rows, self._y = rows.astype(dtype, copy=False), y.astype(np.float64)
         self._is_regression, self._workers = is_regression, workers
         self._blocks = row_blocks(len(y), max(256, min(len(y) // 4, 10**9 // len(y) // 50)))
 
     def __call__(self, factor: Array) -> tuple[float, Array]:
         rows, n_rows = self._rows, len(self._y)
-        mapped = rows @ factor.T
+        mapped = rows @ factor.T.astype(rows.dtype)
         mapped -= mapped.mean(axis=0)
         # Their product is minus the squared distance, up to a constant in each row.
-        left = np.column_stack([2 * mapped, np.ones(n_rows)])
+        left = np.column_stack([2 * mapped, np.ones(n_rows, rows.dtype)])
         right = np.vstack([mapped.T, -squared_norms(mapped)])
-        height = int(np.clip(2**17 // n_rows, 32, 256))
+        height = int(np.clip(2**18 // n_rows, 48, 256))
 
         def add_up(block: slice) -> tuple[float, Array, Array]:
             error, degrees = 0.0, np.zeros(n_rows)
-            crossed, space = np.zeros((rows.shape[1],) * 2), np.empty((height, n_rows))
+            crossed, space = np.zeros((rows.shape[1],) * 2), np.empty((height, n_rows), rows.dtype)
             for first in range(block.start, block.stop, height):
                 own = slice(first, min(first + height, block.stop))
                 tile = np.matmul(left[own], right, out=space[: own.stop - first])

@@ -4,8 +4,6 @@ import hashlib
 import json
 import math
 import os
-import secrets
-import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from metriclearn._files import replacing
 from metriclearn._typing import Array
 
 VERSION = 1
@@ -48,25 +47,14 @@ def write_container(path: Path, root: Any, arrays: list[Array]) -> None:
     ]
     manifest = json.dumps({"arrays": listing, "root": root}, allow_nan=False).encode()
     n_file = _HEADER_BYTES + len(manifest) + sum(array.nbytes for array in arrays) + _DIGEST_BYTES
-    path = path.resolve()  # a link is followed, not replaced
-    draft, digest = path.with_name(f".metriclearn-{secrets.token_hex(6)}.tmp"), hashlib.sha256()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
-    try:
-        with draft.open("xb") as file:
-            if path.is_file():
-                shutil.copymode(path, draft)
-            for part in (_header(VERSION, len(manifest), n_file), manifest, *arrays):
-                if isinstance(part, np.ndarray):
-                    part = part.ravel("A").astype(part.dtype.newbyteorder("<"), copy=False).data
-                digest.update(part)
-                file.write(part)
-            file.write(digest.digest())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    digest = hashlib.sha256(opening := _header(VERSION, len(manifest), n_file) + manifest)
+    with replacing(path) as file:
+        file.write(opening)
+        for array in arrays:
+            content = array.ravel("A").astype(array.dtype.newbyteorder("<"), copy=False).data
+            digest.update(content)
+            file.write(content)
+        file.write(digest.digest())
 
 
 def _read_header(file: BinaryIO, path: Path) -> tuple[bytes, int, int]:

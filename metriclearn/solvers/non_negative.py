@@ -10,8 +10,9 @@ from metriclearn.solvers.solution import History, Solution, relative_gap
 
 
 class RoundedObjective(Protocol):
-    """Its points have a ``value``, ``gradient``, ``exact`` value, ``bound`` and ``rounding_gap``."""
+    """Its points have ``value``, ``gradient``, ``exact``, ``bound`` and ``rounding_gap``."""
 
+    def soften(self, lowest: float) -> None: ...
     def evaluate(self, weights: Array, width: float) -> Any: ...
 
 
@@ -21,7 +22,7 @@ def minimise_non_negative(
     """Run L-BFGS-B, and narrow the rounding when it limits the gap. The factor is the weights."""
     best, lowest, bound, width, n_iter = weights, np.inf, 0.0, 0.4, 0
     point: Any = None
-    unit = 1.0
+    unit, before = 1.0, np.inf
 
     def value_and_gradient(trial: Array) -> tuple[float, Array]:
         nonlocal best, lowest, bound, point
@@ -36,10 +37,13 @@ def minimise_non_negative(
         n_iter += 1
         history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
         is_limited = point.rounding_gap > 0.7 * tol * lowest
-        if gap <= tol or (is_limited and point.exact - point.bound < 3 * point.rounding_gap):
+        is_limited &= point.exact - point.bound < 3 * point.rounding_gap
+        if gap <= tol or is_limited or lowest < before / 30:
             raise StopIteration
 
+    value_and_gradient(weights)
     while relative_gap(lowest, bound) > tol and n_iter < max_iter and width > 1e-10:
+        objective.soften(before := lowest)
         # L-BFGS-B's first step has length 1, so that should be a modest change of the weights.
         unit = 0.1 * float(np.linalg.norm(weights)) or unit
         options = {
@@ -61,6 +65,7 @@ def minimise_non_negative(
                 options=options,
             ).x
         )
-        width *= float(np.clip(0.5 * tol * lowest / max(point.rounding_gap, 1e-300), 0.25, 0.7))
+        if lowest >= before / 30:  # otherwise the round ended only to change its scale
+            width *= float(np.clip(0.5 * tol * lowest / max(point.rounding_gap, 1e-300), 0.25, 0.7))
     history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
     return Solution(best, lowest, gap, gap <= tol, n_iter)

@@ -59,7 +59,8 @@ def _key(sample: Any) -> Any:
 def distinct_samples(first: Any, second: Any) -> tuple[Any, Array]:
     """Each sample once, and the pairs as indices into them."""
     numbers: dict[Any, int] = {}
-    samples, indices = [], []
+    samples: list[Any] = []
+    indices = []
     for pair in zip(first, second, strict=True):
         for sample in pair:
             indices.append(numbers.setdefault(_key(sample), len(numbers)))
@@ -81,7 +82,7 @@ def hold_out(
     order = np.lexsort((generator.random(len(uses)), generator.random(len(uses))[clusters]))
     is_held = np.zeros(len(uses), bool)
     is_held[order] = np.cumsum(uses[order]) - uses[order] / 2 < fraction * uses.sum()
-    fitted, held = ~is_held[identities].any(axis=1), is_held[identities].all(axis=1)
+    fitted, held = is_held[identities].sum(axis=1) == 0, is_held[identities].sum(axis=1) == 2
     fewest = min(np.count_nonzero(part & kind) for part in (fitted, held) for kind in (same, ~same))
     if len(np.unique(identities[same])) >= FEWEST_IDENTITIES and fewest >= FEWEST_HELD_OUT:
         return fitted, held
