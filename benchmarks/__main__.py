@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.data import DataSets
 from benchmarks.report import RESULTS
-from benchmarks.suites import accuracy, family, kernels, lmnn, mmc, networks, recognition
+from benchmarks.suites import accuracy, cluster, family, kernels, lmnn, mmc, networks, recognition
 
 SUITES = {
     suite.__name__: suite
@@ -14,6 +14,7 @@ SUITES = {
         *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy),
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
+        cluster.dask,
         *(recognition.false_accepts, recognition.large_gallery),
     )
 }

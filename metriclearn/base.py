@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags
+from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn import distances
@@ -106,6 +106,15 @@ class MahalanobisDistance:
         return float(mapped @ mapped if squared else np.sqrt(mapped @ mapped))
 
 
+def _is_lazy(X: SamplesLike) -> bool:
+    """Whether X is a Dask array of rows."""
+    return hasattr(X, "__dask_graph__") and hasattr(X, "map_blocks") and X.ndim == 2
+
+
+def _map_block(rows: Samples, components: Array) -> Array:
+    return check_array(rows, accept_sparse="csr", ensure_min_samples=0) @ components.T
+
+
 class LinearLearner(MetricLearner):
     """A learner whose ``transform`` is ``X @ components_.T``."""
 
@@ -138,6 +147,11 @@ class LinearLearner(MetricLearner):
 
     def _embed(self, X: SamplesLike) -> Array:
         check_is_fitted(self, "components_")
+        if _is_lazy(X):
+            validate_data(self, X, skip_check_array=True, reset=False)
+            shape = X.chunks[0], (len(self.components_),)
+            whole_rows, meta = X.rechunk({1: -1}), np.empty((0, 0))
+            return whole_rows.map_blocks(_map_block, self.components_, chunks=shape, meta=meta)
         X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
         return X @ self.components_.T
 

@@ -15,7 +15,9 @@ from benchmarks.contestants import Fit, Problem
 from metriclearn.deep.losses import TripletLoss
 
 
-def ours(pretrained: str | None = None, **options: Any) -> Fit:
+def ours(pretrained: str | None = None, threads: int | None = None, **options: Any) -> Fit:
+    if threads:
+        torch.set_num_threads(threads)
     if pretrained:
         options["network"] = metriclearn.Pretrained(pretrained)
     one, two = metriclearn.Siamese, metriclearn.CrossDomainSiamese
@@ -36,7 +38,8 @@ def _pictures(X: np.ndarray) -> tuple[nn.Module, Any]:
     for n_in, n_out in zip((1, 16, 32, 64), (16, 32, 64, 64), strict=True):
         layers += [nn.Conv2d(n_in, n_out, 3, padding=1), nn.BatchNorm2d(n_out)]
         layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
-    network = nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(128))
+    network = nn.Sequential(*layers, nn.Flatten()).to(memory_format=torch.channels_last)
+    network.append(nn.LazyLinear(128))
 
     def read(samples: np.ndarray) -> torch.Tensor:
         batch = torch.tensor(samples / 255, dtype=torch.float32)[:, None]
@@ -44,7 +47,7 @@ def _pictures(X: np.ndarray) -> tuple[nn.Module, Any]:
             batch.roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3)) if network.training else batch
         )
 
-    return network.to(memory_format=torch.channels_last), read
+    return network, read
 
 
 class _Bag(nn.EmbeddingBag):

@@ -42,7 +42,7 @@ def networks(data: DataSets) -> str:
 
 def losses(data: DataSets) -> str:
     job = jobs.omniglot(data)
-    scores = [_score("ours", job, loss=loss, max_time=60) for loss in LOSSES]
+    scores = [_score("ours", job, loss=loss, max_time=60, threads=1) for loss in LOSSES]
     return table([f"`{loss}`" for loss in LOSSES], [scores])
 
 

@@ -48,9 +48,9 @@ class ImpostorSearch:
         n_leading: int | None = None,
     ) -> None:
         self._class_ranges, self._targets = class_ranges, targets
-        self._radii = np.maximum(radii, 0)
+        self._radii, self._anchors = np.maximum(radii, 0), np.flatnonzero(np.diff(targets.starts))
         self._sieve = Sieve(points, n_leading)
-        if not self._sieve.resolves(float(self._radii.mean())):
+        if not self._sieve.resolves(float(self._radii[self._anchors].mean())):
             self._sieve = Sieve(points, n_leading, np.float64)
 
     def _search(self, rows: Array, capacity: int, needed: Array | None) -> tuple[_Found, _Found]:
@@ -87,7 +87,7 @@ class ImpostorSearch:
         """
         n_rows = len(self._radii)
         finished: list[_Found] = []
-        rows, capacity = np.arange(n_rows), min(allowance, n_rows)
+        rows, capacity = self._anchors, min(allowance, n_rows)
         while True:
             block_size = self._sieve.query_block(capacity)
             batches = [(rows[block], capacity) for block in row_blocks(len(rows), block_size)]
@@ -97,7 +97,7 @@ class ImpostorSearch:
             if not cut:
                 break
             rows = np.concatenate([part.rows for part in cut])
-            room = allowance * n_rows - sum(len(part.impostors) for part in finished)
+            room = allowance * len(self._anchors) - sum(len(part.impostors) for part in finished)
             if room // len(rows) < 2 * capacity:
                 break
             capacity = min(room // len(rows), n_rows)
@@ -107,10 +107,14 @@ class ImpostorSearch:
         """Yield every impostor of these rows, a few rows at a time."""
         capacity = len(self._radii)
         block_size = max(16, self._sieve.query_block(capacity))
-        for block in row_blocks(rows.stop - rows.start, block_size):
+        spacing = len(self._radii) // len(self._anchors)
+        for block in row_blocks(rows.stop - rows.start, block_size * spacing):
             batch = slice(rows.start + block.start, rows.start + block.stop)
-            found, _ = self._search(np.arange(batch.start, batch.stop), capacity, None)
-            yield self._assemble(batch, [found])
+            anchors = self._anchors[
+                slice(*np.searchsorted(self._anchors, [batch.start, batch.stop]))
+            ]
+            found = [self._search(anchors, capacity, None)[0]] if len(anchors) else []
+            yield self._assemble(batch, found)
 
 
 def impostors(

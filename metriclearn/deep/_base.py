@@ -4,6 +4,8 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from torch import nn
 
 from metriclearn._linalg import BLOCK_ENTRIES
 from metriclearn._threads import row_blocks
+from metriclearn._torch_devices import choose_device
 from metriclearn._typing import Array
 from metriclearn._validation import (
     check_count,
@@ -28,10 +31,12 @@ from metriclearn._validation import (
 from metriclearn.base import MetricLearner
 from metriclearn.deep import losses
 from metriclearn.deep._branches import Branches, joined
-from metriclearn.deep._devices import choose_device, copy_on, encode, seeded
+from metriclearn.deep._checkpoints import read_checkpoint
+from metriclearn.deep._devices import copy_on, encode, seeded
 from metriclearn.deep._readers.pictures import PictureReader
 from metriclearn.deep._readers.samples import Source
 from metriclearn.deep._supervision import Criterion, Labels, Supervision
+from metriclearn.deep._team import Team
 from metriclearn.deep._towers import (
     NETWORKS,
     Blueprint,
@@ -88,6 +93,8 @@ class BaseSiamese(MetricLearner):
         validation_fraction: float = 0.1,
         n_iter_no_change: int = 10,
         warm_start: bool = False,
+        checkpoint: str | PathLike | None = None,
+        checkpoint_every: int = 500,
         device: Any = "auto",
         n_jobs: int | None = None,
         verbose: bool = False,
@@ -113,6 +120,8 @@ class BaseSiamese(MetricLearner):
         self.validation_fraction = validation_fraction
         self.n_iter_no_change = n_iter_no_change
         self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.checkpoint_every = checkpoint_every
         self.device = device
         self.n_jobs = n_jobs
         self.verbose = verbose
@@ -124,7 +133,7 @@ class BaseSiamese(MetricLearner):
         check_option("mining", self.mining, MINING)
         for name in ("n_components", "remine_every", "width", "max_epochs"):
             check_count(name, getattr(self, name), allow_none=True)
-        for name in ("batch_size", "n_per_class", "n_iter_no_change"):
+        for name in ("batch_size", "n_per_class", "n_iter_no_change", "checkpoint_every"):
             check_count(name, getattr(self, name))
         for name in ("normalize", "early_stopping", "warm_start", "verbose"):
             check_flag(name, getattr(self, name))
@@ -198,9 +207,20 @@ class BaseSiamese(MetricLearner):
             augment = clone(augment)  # training settles what is "auto"
         return augment or None
 
+    def _defining_parameters(self) -> dict[str, str]:
+        """Those that a checkpoint must share. Objects are checked through their encodings."""
+        free = ("checkpoint", "checkpoint_every", "device", "n_jobs", "verbose")
+        return {
+            name: str(value)
+            for name, value in self.get_params().items()
+            if name not in free and isinstance(value, str | Real | tuple | None)
+        }
+
     def _train(self, domains: list[Any], supervise: Supervise) -> None:
-        started, device = time.perf_counter(), choose_device(self.device)
-        generator = make_generator(self.random_state)
+        started, team = time.perf_counter(), Team(choose_device(self.device))
+        saved, device = team.agree(read_checkpoint(self.checkpoint)), team.device
+        seed = saved["seed"] if saved else int(make_generator(self.random_state).integers(2**63))
+        generator = np.random.default_rng(seed := team.agree(seed))
         supervision = supervise(self.validation_fraction if self.early_stopping else 0, generator)
         for name in ("classification_weight", "remine_every"):
             if getattr(self, name) and not isinstance(supervision, Labels):
@@ -219,8 +239,10 @@ class BaseSiamese(MetricLearner):
         settings = Settings(*(getattr(self, name) for name in Settings.__annotations__))
         model = Branches([encoder for encoder, _ in parts], augmentations)
         source = joined([source for _, source in parts])
-        training = Training(model, criterion, source, supervision, settings, device, generator)
-        record = training.run(started)
+        training = Training(model, criterion, source, supervision, settings, team, generator)
+        record = training.run(
+            started, {"seed": seed, "parameters": self._defining_parameters()}, saved
+        )
         towers = []
         for (tower, _), augment in zip(built, augmentations, strict=True):
             tower.encoder.eval().mirror = isinstance(augment, Augmentation) and augment.flip is True
@@ -228,11 +250,8 @@ class BaseSiamese(MetricLearner):
                 tower._replace(blueprint=replace(tower.blueprint, mirror=tower.encoder.mirror))
             )
         self._store(towers, criterion.loss if self.loss in HEADS else None)
-        self.history_, self.n_iter_, self.n_steps_ = (
-            record.history,
-            len(record.history),
-            record.n_steps,
-        )
+        self.history_, self.n_steps_ = record.history, record.n_steps
+        self.n_iter_ = len(record.history)
         self.best_validation_score_ = record.best_score if self.early_stopping else None
 
     def _store(self, towers: list[Tower], head: Any) -> None:

@@ -31,26 +31,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def choose_device(name: Any, *, required: bool = True) -> torch.device:
-    """A device that is absent is an error if ``required``, and otherwise means the CPU."""
-    cpu = torch.device("cpu")
-    present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if name == "auto":
-        return present or cpu
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device must be 'auto' or a torch device, not {name!r}.") from error
-    is_present = present and present.type == device.type
-    if device.type == "cpu" or (
-        is_present and (device.index or 0) < torch.accelerator.device_count()
-    ):
-        return device
-    if required:
-        raise ValueError(f"This machine has no device {name!r}. Use device='auto'.")
-    return cpu
-
-
 def gains_from_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -98,12 +78,12 @@ def encode(
 
 
 @contextmanager
-def seeded(generator: np.random.Generator, device: torch.device) -> Iterator[None]:
+def seeded(generator: np.random.Generator, device: torch.device, stream: int = 0) -> Iterator[None]:
     """Seed torch's global generators, which dropout has to use, and put them back afterwards.
 
     The lock keeps fits in other threads from drawing in between.
     """
-    seed = int(generator.integers(2**63))
+    seed = int(generator.integers(2**63)) + stream
     devices = [] if device.type == "cpu" else [device]
     with _random_lock, torch.random.fork_rng(devices, device_type=device.type):
         torch.default_generator.manual_seed(seed)

@@ -120,9 +120,8 @@ class Labels:
         pairs = np.column_stack([grouped[:-1], grouped[1:]])
         return self._generator.permutation(pairs[np.equal(*self.codes[pairs.T])])[:most]
 
-    def remine(self, encode: Encode, n_jobs: int | None) -> None:
-        codes = self.codes[self.rows]
-        self.sampler.rivals = closest_dissimilar(encode(self.rows), codes, n_jobs=n_jobs)
+    def rivals(self, encode: Encode, n_jobs: int | None) -> Array:
+        return closest_dissimilar(encode(self.rows), self.codes[self.rows], n_jobs=n_jobs)
 
 
 class _Urn:

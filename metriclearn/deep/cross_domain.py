@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -77,6 +78,8 @@ class CrossDomainSiamese(BaseSiamese):
         validation_fraction: float = 0.1,
         n_iter_no_change: int = 10,
         warm_start: bool = False,
+        checkpoint: str | PathLike | None = None,
+        checkpoint_every: int = 500,
         device: Any = "auto",
         n_jobs: int | None = None,
         verbose: bool = False,
@@ -103,6 +106,8 @@ class CrossDomainSiamese(BaseSiamese):
             validation_fraction=validation_fraction,
             n_iter_no_change=n_iter_no_change,
             warm_start=warm_start,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
             device=device,
             n_jobs=n_jobs,
             verbose=verbose,

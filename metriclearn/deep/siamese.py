@@ -78,6 +78,11 @@ class Siamese(BaseSiamese):
         Epochs without improvement before stopping early.
     warm_start : bool, default=False
         Train the last fit's network further, with its vocabulary and scaling, on a new schedule.
+    checkpoint : str or path, optional
+        A file that keeps the state of the fit, and from which the same fit resumes.
+        See :doc:`/large_problems`, also for training under ``torchrun``.
+    checkpoint_every : int, default=500
+        Steps between checkpoints.
     device : str or torch.device, default="auto"
         "auto" takes a GPU if there is one. ``transform`` uses the CPU if the device is absent.
     n_jobs : int, optional

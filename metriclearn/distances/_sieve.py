@@ -120,7 +120,10 @@ def cheapest_bound(points: Array, radii: Array, skipped: Array) -> int:
     """
     n_rows, n_columns = points.shape
     sample = np.random.default_rng(0)
-    queries, references = sample.integers(n_rows, size=(2, 384))
+    queries, references = (
+        sample.choice(np.flatnonzero(radii > 0), 384),
+        sample.integers(n_rows, size=384),
+    )
     counted = (references < skipped[queries, :1]) | (references >= skipped[queries, 1:])
     room = np.where(counted, radii[queries, None], -1.0)
     # Measuring one survivor takes about as long as this many multiplications by BLAS.

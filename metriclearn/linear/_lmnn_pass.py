@@ -9,6 +9,7 @@ import numpy as np
 from metriclearn._linalg import principal_axes, psd_factor
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
+from metriclearn.backends import Backend
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.convex._clarabel import check_size
 from metriclearn.convex.large_margin import solve_large_margin
@@ -82,6 +83,7 @@ class PassSolver:
     max_iter: int
     workers: Workers
     history: History
+    backend: Backend
 
     def solve(self, supervision: Supervision, start: Array | None, tol: float) -> Solution:
         pairs = supervision.targets.to_array()
@@ -101,6 +103,8 @@ class PassSolver:
         points = make_points(self.frame.rows, whitening.basis, self.workers)
         covariance = whitening.basis.T @ self.frame.covariance @ whitening.basis
         hinge = supervision.hinge(points, covariance, self.margin, groups and groups.labels)
+        if isinstance(hinge, ImpostorHinge):
+            hinge = self.backend(hinge, whitening.basis)
         if hinge is None:
             solution = Solution(np.zeros((1, points.n_dims)), 0.0, 0.0, True, 0)
             self.history.record(0, 0.0, 0.0)

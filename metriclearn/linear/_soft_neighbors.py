@@ -32,7 +32,7 @@ class SoftNeighborLearner(IterativeLearner):
         prior: str = "auto",
         init: ArrayLike | None = None,
         n_components: int | None = None,
-        tol: float = 1e-3,
+        tol: float = 3e-3,
         max_iter: int = 500,
         warm_start: bool = False,
         n_jobs: int | None = None,

@@ -14,6 +14,7 @@ from metriclearn._validation import (
     check_option,
     unchanged_on_error,
 )
+from metriclearn.backends import BACKENDS, open_backend
 from metriclearn.base import IterativeLearner
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.constraints._targets import check_class_sizes, find_targets
@@ -51,6 +52,8 @@ class BaseLMNN(IterativeLearner):
         tol: float = 1e-2,
         max_iter: int = 10_000,
         warm_start: bool = False,
+        backend: str = "threads",
+        device: Any = "auto",
         n_jobs: int | None = None,
         verbose: bool = False,
         random_state: Any = None,
@@ -66,6 +69,8 @@ class BaseLMNN(IterativeLearner):
         self.tol = tol
         self.max_iter = max_iter
         self.warm_start = warm_start
+        self.backend = backend
+        self.device = device
         self.n_jobs = n_jobs
         self.verbose = verbose
         self.random_state = random_state
@@ -78,6 +83,7 @@ class BaseLMNN(IterativeLearner):
         check_option("prior", self.prior, PRIORS)
         check_count("n_passes", self.n_passes)
         check_option("solver", self.solver, SOLVERS)
+        check_option("backend", self.backend, BACKENDS)
         self._check_solver_parameters()
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
@@ -122,7 +128,7 @@ class BaseLMNN(IterativeLearner):
     ) -> Iterator[PassSolver]:
         with open_setting(self, X, self.prior if self.alpha else "diagonal", classes) as setting:
             yield PassSolver(
-                setting.frame(),
+                frame := setting.frame(),
                 n_components,
                 float(self.margin),
                 float(self.push_weight),
@@ -131,6 +137,7 @@ class BaseLMNN(IterativeLearner):
                 self.max_iter,
                 setting.workers,
                 setting.history,
+                open_backend(self.backend if classes else "threads", frame.rows, self.device),
             )
 
     def _warm_starts(self, frame: Frame) -> list[Array]:
@@ -186,6 +193,10 @@ class LMNN(BaseLMNN):
         Most iterations in each pass.
     warm_start : bool, default=False
         Start from the last fit. The problem stays the same.
+    backend : {"threads", "dask", "torch"}, default="threads"
+        Where :meth:`fit` searches for impostors and sums over them. See :doc:`/large_problems`.
+    device : str or torch.device, default="auto"
+        For ``backend="torch"``. "auto" takes a GPU if there is one.
     n_jobs : int, optional
         Threads. None takes as many as BLAS is allowed, and -1 takes every core.
         The result does not depend on it.

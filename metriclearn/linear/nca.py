@@ -27,7 +27,7 @@ class NCA(SoftNeighborLearner):
         The strength of the pull towards the prior, which curbs overfitting.
     init : ndarray of shape (n_components, n_features), optional
         The first L. Defaults to the prior, or its most useful directions.
-    tol : float, default=1e-3
+    tol : float, default=3e-3
         Stop once three steps have each gained less than this share of the objective.
     max_iter : int, default=500
 

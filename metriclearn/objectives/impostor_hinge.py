@@ -18,13 +18,20 @@ from metriclearn.objectives.hinge import HingeSums
 MOST_PAIRS_PER_ROW = 256
 MOST_PAIRS_IF_FEW_ROWS = 2**23
 # Searches reach this much past the margin, so that the working set lasts for some steps.
-_SLACK = 0.1
+SLACK = 0.1
+# The first working set keeps this many impostors per row, and later ones double it as needed.
+FIRST_ALLOWANCE = 32
+
+
+def most_pairs(n_rows: int) -> int:
+    return max(MOST_PAIRS_PER_ROW, MOST_PAIRS_IF_FEW_ROWS // n_rows)
 
 
 class ImpostorHinge:
     """A :class:`Hinge` whose working set holds the impostors near the last ``renew``.
 
     Rows must be grouped by class. Rows in different ``groups`` are never impostors of each other.
+    A row with no target is no anchor, so a share of the targets gives that share of the sum.
     """
 
     least_weight = 1.0
@@ -39,10 +46,9 @@ class ImpostorHinge:
         groups: Array | None = None,
     ) -> None:
         self.points, self.margin = points, margin
-        self._covariance, self._class_ranges, self._groups = covariance, class_ranges, groups
-        self._targets, self._n_targets = targets, np.diff(targets.starts)
-        self._allowance = 32
-        self._most = max(MOST_PAIRS_PER_ROW, MOST_PAIRS_IF_FEW_ROWS // points.n_rows)
+        self.covariance, self.class_ranges, self.groups = covariance, class_ranges, groups
+        self.targets, self._n_targets = targets, np.diff(targets.starts)
+        self._allowance, self._most = FIRST_ALLOWANCE, most_pairs(points.n_rows)
         # None means that impostors are too many to store, and are found again at each evaluation.
         self._stored: list[PairList] | None = None
 
@@ -53,20 +59,20 @@ class ImpostorHinge:
         # With few pairs or columns, a search is over before a cheaper bound could be planned.
         is_costly = len(factor) > 24 and self.points.n_rows**2 * len(factor) > 4e8
         if is_costly:
-            factor = principal_axes(factor @ self._covariance @ factor.T)[1].T @ factor
+            factor = principal_axes(factor @ self.covariance @ factor.T)[1].T @ factor
         projected = self.points.project(factor)
         to_targets = self.points.workers.map(
-            lambda rows: self._targets.part(rows).squared_distances(projected), self.points.blocks
+            lambda rows: self.targets.part(rows).squared_distances(projected), self.points.blocks
         )
-        reach = self.margin + farthest_target(self._targets, np.concatenate(to_targets))
+        reach = self.margin + farthest_target(self.targets, np.concatenate(to_targets))
         radii = reach * (1 + slack) + width / 2
         searched, n_leading = projected, len(factor)
-        if self._groups is not None:
-            searched = np.column_stack([self._groups * np.sqrt(2 * radii.max()), projected])
+        if self.groups is not None:
+            searched = np.column_stack([self.groups * np.sqrt(2 * radii.max()), projected])
             n_leading += 1
         if is_costly:
-            n_leading = cheapest_bound(searched[:, :n_leading], radii, self._class_ranges)
-        search = ImpostorSearch(searched, self._class_ranges, self._targets, radii, n_leading)
+            n_leading = cheapest_bound(searched[:, :n_leading], radii, self.class_ranges)
+        search = ImpostorSearch(searched, self.class_ranges, self.targets, radii, n_leading)
         return projected, reach, search
 
     def _weigh(self, pairs: PairList, projected: Array, width: float) -> tuple[Array, Array]:
@@ -85,7 +91,7 @@ class ImpostorHinge:
         return float(sum(self.points.workers.map(add_up, range(len(self.points.blocks)))))
 
     def renew(self, factor: Array, width: float, keep: bool) -> float | None:
-        projected, reach, search = self._search(factor, width, _SLACK)
+        projected, reach, search = self._search(factor, width, SLACK)
         earlier, self._stored = self._stored if keep else None, None
         pairs, is_complete = search.nearest(self._allowance, reach, self.points.workers)
         if not is_complete and self._allowance == self._most:
@@ -102,7 +108,7 @@ class ImpostorHinge:
 
     def _union(self, old: PairList, new: PairList) -> PairList:
         """Targets stay in front, because they sort as if they had a row of their own."""
-        n_rows, class_starts = self.points.n_rows, self._class_ranges[:, 0]
+        n_rows, class_starts = self.points.n_rows, self.class_ranges[:, 0]
         rows, partners = np.vstack([old.to_array(), new.to_array()]).T
         is_impostor = class_starts[rows] != class_starts[partners]
         keys = np.sort((2 * rows + is_impostor) * n_rows + partners)
@@ -135,16 +141,16 @@ class ImpostorHinge:
     def by_margin(self, factor: Array) -> Callable[[float], float]:
         projected = self.points.project(factor)
         n_rows, generator = len(projected), np.random.default_rng(0)
-        owners, targets = self._targets.to_array().T
+        owners, targets = self.targets.to_array().T
         drawn = generator.choice(len(owners), min(len(owners), 192), replace=False)
         others = generator.choice(n_rows, min(n_rows, 768), replace=False)
         anchors, rivals = projected[owners[drawn]], projected[others]
         lead = squared_norms(anchors - projected[targets[drawn]]) - squared_norms(anchors)
         shortfalls = 2 * anchors @ rivals.T + lead[:, None] - squared_norms(rivals)
-        class_starts = self._class_ranges[:, 0]
+        class_starts = self.class_ranges[:, 0]
         counted = class_starts[owners[drawn], None] != class_starts[others]
-        if self._groups is not None:
-            counted &= self._groups[owners[drawn], None] == self._groups[others]
+        if self.groups is not None:
+            counted &= self.groups[owners[drawn], None] == self.groups[others]
         share = len(drawn) / len(owners) * len(others) / n_rows
         shortfalls = shortfalls[counted]
         return lambda margin: float(np.sum(margin + shortfalls[shortfalls > -margin])) / share

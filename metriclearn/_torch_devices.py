@@ -1,0 +1,25 @@
+"""The choice of a torch device."""
+
+from typing import Any
+
+import torch
+
+
+def choose_device(name: Any, *, required: bool = True) -> torch.device:
+    """A device that is absent is an error if ``required``, and otherwise means the CPU."""
+    cpu = torch.device("cpu")
+    present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name == "auto":
+        return present or cpu
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be 'auto' or a torch device, not {name!r}.") from error
+    is_present = present and present.type == device.type
+    if device.type == "cpu" or (
+        is_present and (device.index or 0) < torch.accelerator.device_count()
+    ):
+        return device
+    if required:
+        raise ValueError(f"This machine has no device {name!r}. Use device='auto'.")
+    return cpu

@@ -1,0 +1,133 @@
+"""The sum over impostors on a Dask cluster: each worker takes a share of the anchors."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from distributed import get_client, get_worker
+from numpy.typing import DTypeLike
+
+from metriclearn._threads import Workers, start_workers
+from metriclearn._typing import Array, Samples
+from metriclearn.backends._moved import MovedHinge
+from metriclearn.distances._pair_list import PairList
+from metriclearn.distances._points import make_points
+from metriclearn.objectives.hinge import HingeSums
+from metriclearn.objectives.impostor_hinge import ImpostorHinge
+
+
+@dataclass
+class _Share:
+    """One worker's hinge, with its working set. Dask can compute it again if the worker dies."""
+
+    hinge: ImpostorHinge
+    renewal: float | None = None
+
+    def __sizeof__(self) -> int:
+        """Dask leaves a result where it is if it knows that moving it is costly."""
+        return 8 * self.hinge.points.n_rows * self.hinge.points.n_dims
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        with start_workers(get_worker().state.nthreads) as workers:
+            self.hinge.points.workers = workers
+            try:
+                return getattr(self.hinge, method)(*arguments)
+            finally:
+                self.hinge.points.workers = Workers()
+
+
+@dataclass
+class _Pass:
+    basis: Array
+    covariance: Array
+    class_ranges: Array
+    targets: PairList
+    margin: float
+    groups: Array | None
+
+
+def _first_share(rows: Samples, given: _Pass, number: int, n_shares: int) -> _Share:
+    # Taking anchors in turn gives every share its part of the hard classes.
+    pairs = given.targets.to_array()
+    turns = np.unique(pairs[:, 0], return_inverse=True)[1] % n_shares
+    own = PairList.from_sorted(pairs[turns == number], rows.shape[0])
+    points = make_points(rows, given.basis, Workers())
+    return _Share(
+        ImpostorHinge(points, given.covariance, given.class_ranges, own, given.margin, given.groups)
+    )
+
+
+def _renewed(share: _Share, *arguments: Any) -> _Share:
+    following = _Share(copy.copy(share.hinge))
+    following.renewal = following.call("renew", *arguments)
+    return following
+
+
+def _renewal(share: _Share) -> float | None:
+    return share.renewal
+
+
+class DaskHinge(MovedHinge):
+    def __init__(self, home: ImpostorHinge, client: Any, shares: list[Any], given: Any) -> None:
+        super().__init__(home)
+        self._client, self._shares = client, shares
+        self._given = given  # the workers keep it while this does, and a lost share needs it
+
+    def _on_each(self, task: Any, *arguments: Any) -> list[Any]:
+        return [self._client.submit(task, share, *arguments, pure=False) for share in self._shares]
+
+    def renew(self, factor: Array, width: float, keep: bool) -> float | None:
+        self._shares = self._on_each(_renewed, factor, width, keep)
+        sums = self._client.gather(self._on_each(_renewal))
+        return None if None in sums else sum(sums)
+
+    def total(self, factor: Array) -> float:
+        return sum(self._client.gather(self._on_each(_Share.call, "total", factor)))
+
+    def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        futures = self._on_each(_Share.call, "evaluate", factor, width, dtype)
+        return HingeSums._make(map(sum, zip(*self._client.gather(futures), strict=True)))
+
+
+class DaskBackend:
+    """Sends the rows to every worker once, for all passes."""
+
+    def __init__(self, rows: Samples) -> None:
+        try:
+            self._client = get_client()
+        except ValueError as error:
+            raise ValueError(
+                "backend='dask' needs a client. Start one first:\n"
+                "    from dask.distributed import Client\n"
+                "    client = Client()  # or Client(scheduler_address)"
+            ) from error
+        self._rows = self._to_all(rows)
+
+    def _workers(self) -> list[str]:
+        if not (workers := sorted(self._client.nthreads())):
+            raise ValueError("The Dask cluster has no worker. Call client.wait_for_workers(1).")
+        return workers
+
+    def _to_all(self, value: Any) -> Any:
+        self._workers()
+        return self._client.scatter([value], broadcast=True, hash=False)[0]
+
+    def __call__(self, home: ImpostorHinge, basis: Array) -> DaskHinge:
+        workers = self._workers()[: np.count_nonzero(np.diff(home.targets.starts))]
+        problem = home.covariance, home.class_ranges, home.targets, home.margin, home.groups
+        given = self._to_all(_Pass(basis, *problem))
+        shares = [
+            self._client.submit(
+                _first_share,
+                self._rows,
+                given,
+                number,
+                len(workers),
+                workers=[worker],
+                allow_other_workers=True,
+                pure=False,
+            )
+            for number, worker in enumerate(workers)
+        ]
+        return DaskHinge(home, self._client, shares, given)

@@ -1,0 +1,107 @@
+"""Siamese on several processes, and resumed from a checkpoint."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+from metriclearn import Siamese
+from metriclearn.deep._optimiser import Optimiser
+from tests.support import blobs, pictures
+
+ROOT = Path(__file__).parent.parent
+OPTIONS = {
+    "width": 16,
+    "max_epochs": 6,
+    "batch_size": 16,
+    "remine_every": 5,
+    "early_stopping": True,
+}
+
+
+def first_gradient():
+    """Of a loss that mines across the batch, for a network with no randomness of its own."""
+    module, gradients, step = torch.nn.Linear(10, 6), [], Optimiser.step
+    module.load_state_dict({"weight": torch.arange(60.0).view(6, 10).sin(), "bias": torch.ones(6)})
+
+    def watched(self, progress):
+        gradients.append(torch.cat([weight.grad.flatten() for weight in self.weights]))
+        step(self, progress)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Optimiser, "step", watched)
+        options = {"loss": "triplet", "classification_weight": 0.5, "batch_size": 25}
+        Siamese(module, max_epochs=1, random_state=0, **options).fit(*blobs())
+    return gradients[0]
+
+
+def launch(folder, program, *launcher):
+    prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\nfrom tests.test_long_runs import *\n"
+    (folder / "program.py").write_text(prelude + textwrap.dedent(program))
+    command = [sys.executable, *launcher, "program.py"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
+
+
+def test_two_ranks_give_the_gradient_of_one_process_and_one_set_of_weights(tmp_path):
+    program = """
+        gradient = first_gradient()
+        model = Siamese(verbose=True, checkpoint="state", **OPTIONS).fit(*pictures())
+        rank = torch.distributed.get_rank()
+        torch.save((gradient, model.network_.state_dict()), f"rank{rank}")
+        torch.distributed.destroy_process_group()
+    """
+    options = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    done = launch(
+        tmp_path, program, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *options
+    )
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(tmp_path / f"rank{rank}") for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first[0], first_gradient())
+    assert done.stderr.count("0/100 [00:00<?, ?it/s]") == 1
+
+
+def test_a_killed_run_resumes_to_the_weights_of_an_uninterrupted_one(tmp_path, monkeypatch):
+    program = """
+        steps, step = iter(range(14)), Optimiser.step
+
+        def dying(*arguments):
+            if next(steps, None) is None:
+                signal.raise_signal(signal.SIGKILL)
+            step(*arguments)
+
+        Optimiser.step = dying
+        Siamese(checkpoint="state", checkpoint_every=11, random_state=0, **OPTIONS).fit(*pictures())
+    """
+    assert launch(tmp_path, program).returncode == -signal.SIGKILL
+    (X, y), steps, step = pictures(), [], Optimiser.step
+    whole = Siamese(random_state=0, **OPTIONS).fit(X, y)
+    monkeypatch.setattr(Optimiser, "step", lambda *arguments: steps.append(step(*arguments)))
+    resumed = Siamese(checkpoint=tmp_path / "state", random_state=0, **OPTIONS).fit(X, y)
+    assert len(steps) == whole.n_steps_ - 11
+    assert_array_equal(resumed.transform(X), whole.transform(X))
+    assert [entry["loss"] for entry in resumed.history_] == [e["loss"] for e in whole.history_]
+
+
+def test_a_checkpoint_of_another_fit_is_refused_and_kept(tmp_path):
+    (X, y), path = blobs(), tmp_path / "state"
+    model = Siamese(max_epochs=2, checkpoint=path)
+    expected, content = model.fit_transform(X, y), path.read_bytes()
+    assert_array_equal(model.fit_transform(X, y), expected)
+    for other, data in (
+        (model, blobs(1)),
+        (model, (X, np.roll(y, 1) % 2)),
+        (Siamese(checkpoint=path), (X, y)),
+    ):
+        with pytest.raises(ValueError, match="other data or parameters"):
+            other.fit(*data)
+    assert path.read_bytes() == content
+    path.write_bytes(content[:99])
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        model.fit(X, y)
