@@ -15,7 +15,7 @@ SUITES = {
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
         cluster.dask,
-        *(recognition.false_accepts, recognition.large_gallery),
+        *(recognition.false_accepts, recognition.large_gallery, recognition.retrieval_scores),
     )
 }
 

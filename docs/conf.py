@@ -11,10 +11,13 @@ napoleon_use_ivar = True
 napoleon_use_rtype = False
 
 
-def skip_metadata_routing(app, what, name, member, skip, options):
-    """scikit-learn adds these methods, and their text refers to its own manual."""
-    return True if name.endswith("_request") or name == "get_metadata_routing" else None
+def skip_scikit_learn(app, what, name, member, skip, options):
+    """The text of the methods that scikit-learn adds refers to its own manual."""
+    is_added = name.endswith("_request") or str(getattr(member, "__module__", "")).startswith(
+        "sklearn"
+    )
+    return True if is_added else None
 
 
 def setup(app):
-    app.connect("autodoc-skip-member", skip_metadata_routing)
+    app.connect("autodoc-skip-member", skip_scikit_learn)

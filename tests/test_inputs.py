@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
-from metriclearn import LMNN, SDML, Covariance, base
+from metriclearn import LMNN, SCML, SDML, Covariance, base
 from tests.support import (
     FROM_CLASSES,
     LEARNERS,
@@ -205,7 +205,7 @@ def test_a_tiny_class_is_accepted(make, recwarn, size):
     y[:size] = 9
     model = make().fit(X, y)
     assert_usable(model, X)
-    assert len(recwarn) == hasattr(model, "n_passes")
+    assert len(recwarn) == isinstance(model, LMNN | SCML)
 
 
 def test_many_small_classes_are_accepted(make):

@@ -1,5 +1,6 @@
 """Losses, miners and samplers, against literal loops."""
 
+import sys
 from itertools import permutations, product
 
 import numpy as np
@@ -156,20 +157,21 @@ def test_the_classification_head():
     assert_same_value_and_gradient(head(Z, torch.tensor(y)), expected, Z)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_large_triplet_batch_takes_under_100_mb():
     printed = run_python("""
-        import resource, torch
+        import re, torch
         from metriclearn.deep.losses import TripletLoss
 
         def step(n_rows, mining):
             encodings = torch.randn(n_rows, 128, requires_grad=True)
             TripletLoss(mining=mining)(encodings, torch.arange(n_rows) % 3).backward()
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            return int(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0]) / 1e3
 
         before = step(12, "all")
-        print(max(step(600, mining) for mining in ("all", "semi-hard", "hard")) / before)
+        print(max(step(600, mining) for mining in ("all", "semi-hard", "hard")) - before)
     """)
-    assert float(printed) < 1.2
+    assert float(printed) < 100
 
 
 @given(seeds)

@@ -10,7 +10,7 @@ from benchmarks.data import DataSets
 from benchmarks.jobs import pictures
 from benchmarks.report import megabytes, rounded, table
 from benchmarks.runner import run
-from metriclearn import LMNN, Gallery, PairClassifier, Siamese
+from metriclearn import LMNN, Gallery, PairClassifier, Siamese, metrics
 from metriclearn.constraints import pairs_from_labels
 
 RATES = (0.01, 0.1)
@@ -78,3 +78,17 @@ def large_gallery(data: DataSets) -> str:
         rows.append([library, *times, megabytes(result, "added"), f"{agreement:.1%}"])
     times_of = ["One query, ms", "1,000 queries", "Enrol one, at 1,000", "at a million"]
     return table(["Library", *times_of, "Peak MB added", "Same matches"], rows)
+
+
+def retrieval_scores(data: DataSets) -> str:
+    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+
+    split = data.full_size("digits")
+    names = "precision_at_1", "r_precision", "mean_average_precision_at_r"
+    theirs = AccuracyCalculator(names).get_accuracy(split.X, split.y)
+    scores = metrics.precision_at_1, metrics.r_precision, metrics.map_at_r
+    rows = [
+        [f"`{score.__name__}`", f"{score(split.X, split.y):.6f}", f"{theirs[name]:.6f}"]
+        for score, name in zip(scores, names, strict=True)
+    ]
+    return table(["Score", "metriclearn", "pytorch-metric-learning"], rows)

@@ -95,11 +95,11 @@ def _read_for_module(module: nn.Module, samples: Any, size: tuple[int, int] | No
         return PlainReader("str")
     if kind == "sequence":
         raise ValueError("Lists of tokens need network='sequence'. Give a module token numbers.")
-    takes_tokens = any(
-        isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules()
-    )
-    holds_integers = np.asarray(samples[:1] if hasattr(samples, "shape") else samples[0]).dtype.kind
-    return PlainReader("int64" if takes_tokens and holds_integers in "iu" else "float32")
+    if any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules()):
+        first = samples[:1] if hasattr(samples, "shape") else samples[0]
+        if np.asarray(first).dtype.kind in "iu":
+            return PlainReader("int64")
+    return PlainReader("float32")
 
 
 def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) -> Reader:

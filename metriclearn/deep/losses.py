@@ -113,10 +113,12 @@ class CosineLoss(_OnCosines):
 
 
 class MultiSimilarityLoss(_OnCosines):
-    """The mean over anchors of this sum, from Wang et al. (2019)::
+    """Multi-similarity loss (Wang et al., 2019).
 
-    log(1 + Σ_positives exp(-alpha (cos - margin))) / alpha
-        + log(1 + Σ_negatives exp(beta (cos - margin))) / beta
+    It is the mean over anchors of::
+
+        log(1 + Σ_positives exp(-alpha (cos - margin))) / alpha
+            + log(1 + Σ_negatives exp(beta (cos - margin))) / beta
     """
 
     def __init__(self, margin: float = 0.5, alpha: float = 2.0, beta: float = 40.0) -> None:

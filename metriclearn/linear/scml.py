@@ -19,6 +19,7 @@ from metriclearn._validation import (
 )
 from metriclearn.base import IterativeLearner
 from metriclearn.constraints._nearest import nearest_triplets
+from metriclearn.constraints._targets import check_class_sizes
 from metriclearn.distances._neighbors import search_neighbors
 from metriclearn.distances._points import make_points
 from metriclearn.distances._scatter import differences, pair_scatter
@@ -152,6 +153,7 @@ class SCML(IterativeLearner):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
             X, classes = in_class_order(X, y)
+            check_class_sizes(classes, self.n_neighbors)
             with open_setting(self, X, self.prior, classes) as setting:
                 frame, counts = setting.frame(), (self.n_neighbors, self.n_impostors)
                 triplets = nearest_triplets(frame.rows, classes, *counts, setting.workers)

@@ -13,7 +13,7 @@ def _blur(size: int) -> Tensor:
 class CNN(nn.Module):
     """Blocks of convolution, pooling and batch norm, for pictures with values from about 0 to 1.
 
-    Batches have the shape (n, *shape). It sees each picture both as it is and with its local
+    A batch is ``(n, *shape)``. It sees each picture both as it is and with its local
     contrast evened out, which removes most of the lighting. At least four blocks halve the picture
     to at most 4 × 4 places, which the output keeps apart. The last blocks have ``width`` channels.
     """
