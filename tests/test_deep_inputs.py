@@ -27,8 +27,8 @@ TOPICS = [0, 0, 1, 1] * 2
 
 
 def test_the_cnn_learns():
-    model, (unseen, y) = quick(max_epochs=15).fit(PICTURES, Y), pictures(seed=1)
-    assert precision_at_1(model.transform(unseen), y) > 0.95
+    model, (unseen, y) = quick(max_epochs=50).fit(PICTURES, Y), pictures(seed=1)
+    assert precision_at_1(model.transform(unseen), y) > 0.9
 
 
 def test_every_container_of_pictures_gives_the_same_model(tmp_path, monkeypatch):

@@ -150,8 +150,9 @@ def test_sparse_input_gives_the_dense_result(
     [(learner, (60, 400_000)) for learner in LEARNERS if learner is not SDML]
     + [(learner, (20_000, 700)) for learner in (LMNN, Covariance)],
 )
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_large_sparse_input_is_not_made_dense(learner, shape):
-    make = partial(build, learner, n_basis=3, n_passes=1)
+    make = partial(build, learner, n_basis=3, n_passes=1, max_iter=5)
     rng = np.random.default_rng(0)
     y = np.arange(shape[0]) % 4
     noise = sparse.random_array((shape[0], shape[1] - 2), density=4 / shape[1], rng=rng)

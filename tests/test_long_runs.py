@@ -43,6 +43,8 @@ def first_gradient():
 
 def launch(folder, program, *launcher):
     prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\nfrom tests.test_long_runs import *\n"
+    # Rounding depends on the threads, and starting a Dask cluster changes the environment's count.
+    prelude += "" if launcher else f"torch.set_num_threads({torch.get_num_threads()})\n"
     (folder / "program.py").write_text(prelude + textwrap.dedent(program))
     command = [sys.executable, *launcher, "program.py"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)

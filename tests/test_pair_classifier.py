@@ -117,7 +117,7 @@ def test_a_head_scores_pairs_of_pictures():
 def test_pairs_of_strings_and_of_two_domains():
     y = np.arange(60) % 3
     texts = np.array([f"{['card', 'pin', 'loan'][label]} {row}" for row, label in enumerate(y)])
-    pairs, same = pairs_of(texts, y, 80)
+    pairs, same = pairs_of(texts, y, 200)
     model = PairClassifier(Siamese(max_epochs=15, random_state=0))
     assert cross_val_score(model, pairs.tolist(), same, cv=2).min() > 0.9
     X, y = blobs()
