@@ -1,5 +1,7 @@
 """Thresholds on people whom the model has not seen, and a very large gallery."""
 
+import warnings
+
 import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.frozen import FrozenEstimator
@@ -47,6 +49,7 @@ def _one_draw(encodings: np.ndarray, y: np.ndarray, seed: int) -> list[float]:
 
 
 def false_accepts(data: DataSets) -> str:
+    warnings.filterwarnings("ignore", "A false-accept rate")  # ORL is too small, as the docs say
     rows = []
     for name in ("orl_faces", "yaleb_faces", "lfw_crop"):
         arrays = data.arrays(name)
@@ -54,10 +57,11 @@ def false_accepts(data: DataSets) -> str:
         is_seen = y % 2 == 0
         if name == "lfw_crop":
             is_seen = (y % 4 > 0) | (np.bincount(y)[y] > 20)
-            model = Siamese(max_time=60, random_state=0)
-        else:
+        if name == "orl_faces":
             X = X.reshape(len(X), -1)
             model = make_pipeline(PCA(100, random_state=0), LMNN())
+        else:
+            model = Siamese(max_time=60, random_state=0)
         encodings = model.fit(X[is_seen], y[is_seen]).transform(X[~is_seen])
         results = np.mean([_one_draw(encodings, y[~is_seen], seed) for seed in range(30)], axis=0)
         enrolled = -(-len(set(y[~is_seen])) // 3)

@@ -13,6 +13,8 @@ from metriclearn.distances._inputs import check_operands
 from metriclearn.distances._neighbors import search_neighbors
 
 MINING = ("all", "semi-hard", "hard")
+# Up to this many positives for an anchor, a pass over the table for each beats a binary search.
+FEW_POSITIVES = 12
 
 
 def squared_distances(encodings: Tensor) -> Tensor:
@@ -72,6 +74,36 @@ def mine_triplets(
     return torch.cat(found)
 
 
+def _count_in_passes(
+    rising: Tensor, to_negatives: Tensor, margin: float, is_semi_hard: bool
+) -> tuple[Tensor, Tensor]:
+    counts, as_positive = torch.zeros_like(to_negatives), torch.empty_like(rising)
+    # Comparisons are vectorised only if they write floats.
+    chosen, farther = torch.empty_like(counts), torch.empty_like(counts)
+    for rank, to_positive in enumerate(rising.split(1, dim=1)):
+        torch.lt(to_negatives, to_positive + margin, out=chosen)
+        if is_semi_hard:
+            chosen *= torch.gt(to_negatives, to_positive, out=farther)
+        counts -= chosen
+        as_positive[:, rank] = chosen.sum(dim=1)
+    return counts, as_positive
+
+
+def _count_by_search(
+    rising: Tensor, to_negatives: Tensor, margin: float, is_semi_hard: bool
+) -> tuple[Tensor, Tensor]:
+    """Each negative forms triplets with a run of its anchor's sorted positives."""
+    n_anchors, most = rising.shape
+    first = torch.searchsorted(rising, to_negatives - margin, right=True)
+    ones = rising.new_ones(()).expand_as(to_negatives)
+    opened = rising.new_zeros(n_anchors, most + 1).scatter_add_(1, first, ones)
+    last: Tensor | int = most
+    if is_semi_hard:
+        last = torch.searchsorted(rising, to_negatives).clamp_(min=first)
+        opened -= torch.zeros_like(opened).scatter_add_(1, last, ones)
+    return first.sub_(last).to(rising.dtype), opened[:, :-1].cumsum(dim=1)
+
+
 @torch.no_grad()
 def count_triplets(
     distances: Tensor, positive: Tensor, negative: Tensor, mining: str, margin: float
@@ -87,21 +119,12 @@ def count_triplets(
         counts[a, p], counts[a, n] = violated, -violated
         return counts, violated.sum()
     most = int(positive.sum(dim=1).max())
-    rising, columns = distances.where(positive, -torch.inf).topk(most, dim=1)
-    rising, columns = rising.flip(1), columns.flip(1)
-    # Each negative forms triplets with a run of its anchor's sorted positives.
-    to_negatives = distances.where(negative, torch.inf)
-    first = torch.searchsorted(rising, to_negatives - margin, right=True)
-    ones = distances.new_ones(()).expand_as(distances)
-    opened = distances.new_zeros(len(distances), most + 1).scatter_add_(1, first, ones)
-    if mining == "all":
-        counts = first.sub_(most).to(distances.dtype)
-    else:
-        last = torch.searchsorted(rising, to_negatives).clamp_(min=first)
-        opened -= torch.zeros_like(opened).scatter_add_(1, last, ones)
-        counts = first.sub_(last).to(distances.dtype)
-    as_positive = opened[:, :-1].cumsum(dim=1)
-    return counts.scatter_add_(1, columns, as_positive), as_positive.sum()
+    falling, columns = distances.where(positive, -torch.inf).topk(most, dim=1)
+    count = _count_in_passes if 0 < most <= FEW_POSITIVES else _count_by_search
+    counts, as_positive = count(
+        falling.flip(1), distances.where(negative, torch.inf), margin, mining == "semi-hard"
+    )
+    return counts.scatter_add_(1, columns.flip(1), as_positive), as_positive.sum()
 
 
 def closest_dissimilar(
