@@ -74,3 +74,11 @@ def test_small_classes_get_fewer_targets_and_one_warning():
 def test_labels_with_no_two_alike_are_refused(draw):
     with pytest.raises(ValueError, match="only one sample"):
         draw([0, 1, 2])
+
+
+def test_any_long_run_of_pairs_or_triplets_holds_every_class():
+    y = np.repeat(np.arange(4), 50)
+    pairs, same = pairs_from_labels(y, 1000, random_state=0)
+    triplets = triplets_from_labels(y, 1000, random_state=0)
+    for listed in (pairs[same], pairs[~same], triplets):
+        assert all(set(y[fold].ravel()) == set(y) for fold in np.split(listed, 10))

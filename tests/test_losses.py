@@ -61,6 +61,17 @@ def test_the_triplet_loss_and_its_miner(seed, mining):
     )
 
 
+@pytest.mark.parametrize("mining", miners.MINING)
+def test_the_triplet_loss_with_large_classes(mining):
+    y = np.repeat([0, 1, 2], [miners.FEW_POSITIVES + 2, 3, 1])
+    Z, _ = batch(0, len(y))
+    triplets = literal_triplets(Z, y, mining, 0.2)
+    expected = mean([square(Z[a], Z[p]) - square(Z[a], Z[n]) + 0.2 for a, p, n in triplets])
+    assert_same_value_and_gradient(
+        losses.TripletLoss(mining=mining)(Z, torch.tensor(y)), expected, Z
+    )
+
+
 def pooled(rows):
     return ([pair for row in rows for pair in row[kind]] for kind in (0, 1))
 

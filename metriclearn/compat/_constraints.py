@@ -51,9 +51,8 @@ class Constraints:
     ) -> tuple[Array, Array, Array, Array]:
         """Return row indices a, b, c, d, where a and b are similar and c and d are not."""
         (rows, labels), count = self._known(), _newer("constraints", n_constraints, num_constraints)
-        generator = make_generator(random_state)
-        pairs, same = pairs_from_labels(labels, count, random_state=generator)
-        similar, dissimilar = (rows[generator.permutation(pairs[kind])] for kind in (same, ~same))
+        pairs, same = pairs_from_labels(labels, count, random_state=random_state)
+        similar, dissimilar = rows[pairs[same]], rows[pairs[~same]]
         if (fewest := min(len(similar), len(dissimilar))) < count:
             warnings.warn(f"Only {fewest} pairs of one kind exist, not {count}.", stacklevel=2)
         (a, b), (c, d) = (

@@ -60,19 +60,21 @@ def pairs_from_labels(
     Returns
     -------
     pairs : ndarray of shape (m, 2)
-        Row indices, with the similar pairs first.
+        Row indices, with the similar pairs first. Each kind is shuffled, so that the folds of a
+        cross-validation all hold every class.
     same : ndarray of bool, of shape (m,)
 
     Examples
     --------
     >>> from metriclearn.constraints import pairs_from_labels
     >>> pairs, same = pairs_from_labels(["a", "b", "a"])
-    >>> pairs.tolist(), same.tolist()
-    ([[0, 2], [0, 1], [2, 1]], [True, False, False])
+    >>> pairs[same].tolist(), sorted(pairs[~same].tolist())
+    ([[0, 2]], [[0, 1], [2, 1]])
     """
     check_count("n_pairs", n_pairs, allow_none=True)
     classes = group_by_class(encode_labels(y)[1])
-    similar, dissimilar = sample_pairs(classes, n_pairs, make_generator(random_state))
+    generator = make_generator(random_state)
+    similar, dissimilar = map(generator.permutation, sample_pairs(classes, n_pairs, generator))
     pairs = classes.order[np.vstack([similar, dissimilar])]
     return pairs, np.arange(len(pairs)) < len(similar)
 
@@ -94,12 +96,12 @@ def triplets_from_labels(
     Returns
     -------
     ndarray of shape (m, 3)
-        Row indices: anchor, positive, negative.
+        Row indices: anchor, positive, negative. The triplets are shuffled.
 
     Examples
     --------
     >>> from metriclearn.constraints import triplets_from_labels
-    >>> triplets_from_labels(["a", "b", "a"]).tolist()
+    >>> sorted(triplets_from_labels(["a", "b", "a"]).tolist())
     [[0, 2, 1], [2, 0, 1]]
     """
     check_count("n_triplets", n_triplets, allow_none=True)
@@ -112,10 +114,10 @@ def triplets_from_labels(
     counts = (size - 1) * (n_rows - size)
     if counts.sum(dtype=np.float64) >= 2.0**63:
         raise ValueError(f"{n_rows:,} rows have too many triplets to number. Pass fewer rows.")
-    n_triplets = n_triplets or default_count(n_rows)
-    anchors, offsets = _draw(counts, n_triplets, make_generator(random_state))
+    generator = make_generator(random_state)
+    anchors, offsets = _draw(counts, n_triplets or default_count(n_rows), generator)
     negatives, positives = np.divmod(offsets, size[anchors] - 1)
     positives += start[anchors]
     positives += positives >= anchors
     negatives += size[anchors] * (negatives >= start[anchors])
-    return classes.order[np.column_stack([anchors, positives, negatives])]
+    return generator.permutation(classes.order[np.column_stack([anchors, positives, negatives])])

@@ -152,7 +152,8 @@ class PassSolver:
             first = objective.best_multiple(first)
         limits = tol, self.max_iter, self.history
         if on_factor:
-            return minimise_in_rounds(objective, LBFGS(objective, first.shape), first, *limits)
+            optimiser = LBFGS(objective, first.shape)
+            return minimise_in_rounds(objective, optimiser, first, *limits, start is not None)
         if self.solver == "cvxpy":
             solution = minimise_by_cuts(
                 objective, self._conic_solver(objective, whitening), first, *limits

@@ -44,6 +44,14 @@ def _run_round(
     return point, n_taken, False
 
 
+def _narrow_at_once(objective: WorkingSetObjective, factor: Array, tol: float) -> None:
+    """A wide rounding would lead a start that is nearly optimal away, and then back."""
+    for _ in range(12):
+        if objective.evaluate(factor).relative_rounding <= 0.5 * tol:
+            break
+        objective.width /= 2
+
+
 def minimise_in_rounds(
     objective: WorkingSetObjective,
     optimiser: Optimiser,
@@ -51,6 +59,7 @@ def minimise_in_rounds(
     tol: float,
     max_iter: int,
     history: History,
+    is_warm: bool = False,
 ) -> Solution:
     """Alternate a search over every constraint with a few steps on those that it found.
 
@@ -72,6 +81,8 @@ def minimise_in_rounds(
             if gap <= tol or is_last:
                 break
 
+        if is_warm and n_rounds == 0:
+            _narrow_at_once(objective, factor, tol)
         # Early working sets go stale within a few steps.
         n_steps = min(max_iter - n_iter, round(3 * 1.65 ** min(n_rounds, 9)))
         point, n_taken, stalled = _run_round(objective, optimiser, factor, n_steps, tol)
