@@ -72,9 +72,13 @@ def test_the_threshold_comes_from_people_that_training_never_saw(monkeypatch, na
     assert len(seen["transform"]) >= 12
 
 
-def test_probabilities_and_the_false_accept_rate_hold_on_new_pairs():
+@pytest.mark.parametrize("split_seed", range(4))
+def test_probabilities_and_the_false_accept_rate_hold_on_new_pairs(split_seed):
+    """These pairs link three classes and many fragments, and no class may be held out whole."""
     fitted, (pairs, same) = (pairs_of(*blobs(seed, 3000), 3000) for seed in (0, 1))
-    model = PairClassifier(MMC(), threshold="false_accept", false_accept_rate=0.05).fit(*fitted)
+    model = PairClassifier(
+        MMC(), threshold="false_accept", false_accept_rate=0.05, random_state=split_seed
+    ).fit(*fitted)
     assert model.predict(pairs[~same]).mean() == pytest.approx(0.05, abs=0.025)
     chances = model.predict_proba(pairs)[:, 1]
     for low in (0, 0.25, 0.5, 0.75):

@@ -12,6 +12,7 @@ from metriclearn.constraints._classes import linked_groups
 # With fewer identities than this, the model will meet the same ones again.
 FEWEST_IDENTITIES = 10
 FEWEST_HELD_OUT = 5
+LARGEST_PERSON_SHARE = 0.2
 
 
 def _as_numbers(samples: list[Any]) -> Any:
@@ -69,7 +70,13 @@ def distinct_samples(first: Any, second: Any) -> tuple[Any, Array]:
     return _as_numbers(samples), np.reshape(indices, (-1, 2))
 
 
-def hold_out(
+def looks_like_classes(groups: Array, similar: Array) -> bool:
+    """Sparse pairs link a few classes into large groups and many fragments, which are no people."""
+    sizes = np.bincount(groups[np.unique(similar)])
+    return bool(sizes.max() > LARGEST_PERSON_SHARE * sizes.sum())
+
+
+def hold_out_people(
     identities: Array, same: Array, fraction: float, generator: np.random.Generator
 ) -> tuple[Array, Array]:
     """Masks of the pairs to train on and to calibrate on. ``identities`` has shape (m, 2).
@@ -86,6 +93,13 @@ def hold_out(
     fewest = min(np.count_nonzero(part & kind) for part in (fitted, held) for kind in (same, ~same))
     if len(np.unique(identities[same])) >= FEWEST_IDENTITIES and fewest >= FEWEST_HELD_OUT:
         return fitted, held
+    return hold_out_pairs(same, fraction, generator)
+
+
+def hold_out_pairs(
+    same: Array, fraction: float, generator: np.random.Generator
+) -> tuple[Array, Array]:
+    """The same masks, at random within each kind of pair."""
     held = np.zeros(len(same), bool)
     for kind in map(np.flatnonzero, (same, ~same)):
         if len(kind) < 2:

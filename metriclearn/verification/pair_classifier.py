@@ -27,7 +27,9 @@ from metriclearn.metrics._verification import OperatingPoints, warn_if_too_few
 from metriclearn.verification._models import check_model, dissimilarities, encode, has_two_domains
 from metriclearn.verification._pairs import (
     distinct_samples,
-    hold_out,
+    hold_out_pairs,
+    hold_out_people,
+    looks_like_classes,
     sides_of,
     take,
 )
@@ -145,14 +147,18 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
     def _train(self, first: Any, second: Any, same: Array, identities: ArrayLike | None) -> Array:
         """Return the pairs that training has not seen."""
         samples, pairs = distinct_samples(first, second)
+        groups = linked_groups(pairs[same], pairs.max() + 1)
         if identities is None:
-            people = linked_groups(pairs[same], pairs.max() + 1)[pairs]
+            people = groups[pairs]
         elif np.shape(identities) == pairs.shape:
             people = read_labels(np.ravel(identities))[1].reshape(-1, 2)
         else:
             raise ValueError(f"identities must have shape {pairs.shape}: {np.shape(identities)}.")
         generator = make_generator(self.random_state)
-        fitted, held = hold_out(people, same, self.validation_fraction, generator)
+        if identities is None and looks_like_classes(groups, pairs[same]):
+            fitted, held = hold_out_pairs(same, self.validation_fraction, generator)
+        else:
+            fitted, held = hold_out_people(people, same, self.validation_fraction, generator)
         if has_two_domains(self.learner_):
             matched = np.flatnonzero(fitted & same)
             self.learner_.fit(take(first, matched), take(second, matched), people[matched, 0])
