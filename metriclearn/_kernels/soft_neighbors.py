@@ -1,15 +1,23 @@
 """The steps before and after the exponential in a softmax over neighbours."""
 
-from metriclearn._kernels._compile import kernel
+import numpy as np
+
+from metriclearn._kernels._compile import inlined, kernel
 from metriclearn._typing import Array
 
 # Far neighbours keep this exponent. Products of lower ones underflow float32, which is slow.
 _LOWEST = -35.0
+# Below this exponent, a neighbour weighs less than float32's rounding of the nearest one.
+_NEGLIGIBLE = -16.0
 
 
 @kernel
-def shift_exponents(tile: Array, first: int) -> None:
-    """Make each row's largest entry 0, leaving out the entry of row ``first + r`` with itself."""
+def shift_exponents(tile: Array, first: int) -> int:
+    """Make each row's largest entry 0, leaving out the entry of row ``first + r`` with itself.
+
+    Returns how many entries are not negligible.
+    """
+    n_near = 0
     for r in range(len(tile)):
         row = tile[r]
         row[first + r] = -float("inf")
@@ -23,28 +31,66 @@ def shift_exponents(tile: Array, first: int) -> None:
         for value in row[len(row) // 8 * 8 :]:
             largest = max(largest, value)
         for column in range(len(row)):
-            row[column] = max(row[column] - largest, _LOWEST)
+            row[column] = max(row[column] - largest, np.float32(_LOWEST))
+            n_near += row[column] > np.float32(_NEGLIGIBLE)
+    return n_near
+
+
+@inlined
+def _to_slopes(weights: Array, y: Array, own: float, is_regression: bool) -> float:
+    """Return one row's error, and turn its softmax's numerators into slopes by squared distance.
+
+    The error is the squared residual, or else the chance of picking another class.
+    """
+    mass = weighted = 0.0
+    for column in range(len(weights)):
+        mass += weights[column]
+        weighted += weights[column] * (y[column] if is_regression else 1.0 * (y[column] != own))
+    mean = weighted / mass
+    factor = (2 * (mean - own) if is_regression else 1.0) / mass
+    for column in range(len(weights)):
+        value = y[column] if is_regression else 1.0 * (y[column] != own)
+        weights[column] *= factor * (mean - value)
+    return (mean - own) ** 2 if is_regression else mean
 
 
 @kernel
 def soft_errors(tile: Array, first: int, y: Array, is_regression: bool, degrees: Array) -> float:
-    """Sum the rows' errors, and turn the softmax's numerators into slopes by squared distance.
+    """Sum the rows' errors, and turn the exponentiated tile into slopes.
 
-    The error is the squared residual, or else the chance of picking another class. Each column's
-    slopes are added to ``degrees``. A row's slopes sum to zero.
+    Each column's slopes are added to ``degrees``. A row's slopes sum to zero.
     """
     total = 0.0
     for r in range(len(tile)):
-        row, own = tile[r], y[first + r]
-        mass = weighted = 0.0
+        row = tile[r]
+        total += _to_slopes(row, y, y[first + r], is_regression)
         for column in range(len(row)):
-            mass += row[column]
-            weighted += row[column] * (y[column] if is_regression else 1.0 * (y[column] != own))
-        mean = weighted / mass
-        total += (mean - own) ** 2 if is_regression else mean
-        factor = (2 * (mean - own) if is_regression else 1.0) / mass
-        for column in range(len(row)):
-            value = y[column] if is_regression else 1.0 * (y[column] != own)
-            row[column] *= factor * (mean - value)
             degrees[column] += row[column]
+    return total
+
+
+@kernel
+def near_soft_errors(
+    tile: Array, first: int, y: Array, is_regression: bool, degrees: Array, rows: Array, sums: Array
+) -> float:
+    """:func:`soft_errors` from exponents, without the negligible. Adds slopes @ rows to sums."""
+    total = 0.0
+    near, weights, near_y = (
+        np.empty(len(y), np.uint32),
+        np.empty(len(y), tile.dtype),
+        np.empty(len(y)),
+    )
+    for r in range(len(tile)):
+        row, own_sum, n_near = tile[r], sums[r], np.uint64(0)
+        for column in range(len(row)):
+            near[n_near] = column
+            n_near += np.uint64(row[column] > np.float32(_NEGLIGIBLE))
+        for k in range(n_near):
+            weights[k], near_y[k] = np.exp(row[near[k]]), y[near[k]]
+        total += _to_slopes(weights[:n_near], near_y, y[first + r], is_regression)
+        for k in range(n_near):
+            slope, other = weights[k], rows[near[k]]
+            degrees[near[k]] += slope
+            for feature in range(len(other)):
+                own_sum[feature] += slope * other[feature]
     return total

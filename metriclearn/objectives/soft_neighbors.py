@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from metriclearn._kernels.soft_neighbors import shift_exponents, soft_errors
+from metriclearn._kernels.soft_neighbors import near_soft_errors, shift_exponents, soft_errors
 from metriclearn._linalg import dense, squared_norms
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples
@@ -24,6 +24,8 @@ class SoftNeighborError:
     ) -> None:
         self._rows, self._y = rows.astype(dtype, copy=False), y.astype(np.float64)
         self._is_regression, self._workers = is_regression, workers
+        # A sharp softmax leaves few neighbours that float32 can see, and visiting those is quicker.
+        self._sparse_share = 0.12 if dtype == np.float32 else 0.0
         self._blocks = row_blocks(len(y), max(256, min(len(y) // 4, 10**9 // len(y) // 50)))
 
     def __call__(self, factor: Array) -> tuple[float, Array]:
@@ -32,7 +34,7 @@ class SoftNeighborError:
         mapped -= mapped.mean(axis=0)
         # Their product is minus the squared distance, up to a constant in each row.
         left = np.column_stack([2 * mapped, np.ones(n_rows, rows.dtype)])
-        right = np.vstack([mapped.T, -squared_norms(mapped)])
+        right = np.ascontiguousarray(np.vstack([mapped.T, -squared_norms(mapped)]))
         height = int(np.clip(2**18 // n_rows, 48, 256))
 
         def add_up(block: slice) -> tuple[float, Array, Array]:
@@ -41,10 +43,15 @@ class SoftNeighborError:
             for first in range(block.start, block.stop, height):
                 own = slice(first, min(first + height, block.stop))
                 tile = np.matmul(left[own], right, out=space[: own.stop - first])
-                shift_exponents(tile, first)
-                np.exp(tile, out=tile)
-                error += soft_errors(tile, first, self._y, self._is_regression, degrees)
-                crossed += rows[own].T @ (tile @ rows)
+                shared = tile, first, self._y, self._is_regression, degrees
+                if shift_exponents(tile, first) < self._sparse_share * tile.size:
+                    sums = np.zeros_like(rows[own])
+                    error += near_soft_errors(*shared, rows, sums)
+                else:
+                    np.exp(tile, out=tile)
+                    error += soft_errors(*shared)
+                    sums = tile @ rows
+                crossed += rows[own].T @ sums
             return error, degrees, crossed
 
         error, degrees, crossed = 0.0, np.zeros(n_rows), np.zeros((rows.shape[1],) * 2)
