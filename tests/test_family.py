@@ -4,6 +4,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.linalg import eigh
 from scipy.spatial.distance import cdist
@@ -149,6 +150,20 @@ def test_the_soft_neighbour_error_matches_the_formula_and_its_differences(is_reg
     assert np.vdot(2 * L @ gradient, direction) == pytest.approx((up - down) / 2e-6, 1e-4, 1e-6)
 
 
+@settings(max_examples=10)
+@given(seed=seeds, sharpness=st.sampled_from([0.3, 3, 10]))
+@pytest.mark.parametrize("is_regression", [False, True])
+def test_float32_drops_only_neighbours_that_do_not_count(is_regression, seed, sharpness):
+    X, y = small_problem(seed, n_rows=300)
+    L = sharpness * np.diag(1 / X.std(axis=0))
+    (value, gradient), (exact, exact_gradient) = (
+        SoftNeighborError(X - X.mean(axis=0), y, is_regression, Workers(), dtype)(L)
+        for dtype in (np.float32, np.float64)
+    )
+    assert value == pytest.approx(exact, rel=1e-3)
+    assert np.linalg.norm(gradient - exact_gradient) <= 0.01 * np.linalg.norm(exact_gradient)
+
+
 @pytest.mark.parametrize("learner", [NCA, MLKR])
 def test_without_a_prior_the_objective_is_the_published_one_and_falls(learner):
     X, y = small_problem(0, n_rows=90)
@@ -169,6 +184,13 @@ def test_mlkr_finds_the_features_of_a_continuous_target():
     y = np.sin(2 * X[:, 0]) + X[:, 1] / 10
     mapped = MLKR().fit(X[:300], y[:300]).transform(X)
     assert KNeighborsRegressor().fit(mapped[:300], y[:300]).score(mapped[300:], y[300:]) > 0.9
+
+
+@pytest.mark.parametrize(("loud", "prior"), [(0, "isotropic"), (1, "diagonal")])
+def test_mlkr_keeps_the_given_units_only_where_they_predict_better(loud, prior):
+    X = np.random.default_rng(0).normal(size=(200, 10))
+    X[:, loud] *= 100
+    assert MLKR().fit(X, X[:, 0]).prior_ == prior
 
 
 @pytest.mark.parametrize("y", [np.ones(24), ["a", "b"] * 12, np.full(24, np.nan), None])

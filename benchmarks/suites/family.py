@@ -10,15 +10,20 @@ from benchmarks.report import megabytes, rounded, table
 from benchmarks.runner import run
 
 LEARNERS = ("ITML", "LSML", "SCML", "MLKR", "NCA", "LFDA", "RCA", "SDML", "Covariance")
-CAP = 15
+
+
+def _cap(learner: str) -> int:
+    """metric-learn's ITML takes minutes on most sets."""
+    return 15 if learner == "ITML" else 60
 
 
 def _peer_outcomes(learner: str, problems: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A fit that is stopped ends its process, so the next problem starts a new one."""
     outcomes: list[dict[str, Any]] = []
+    cap = _cap(learner)
     while left := problems[len(outcomes) :]:
-        done = run("peers.metric_learn_defaults", *left, cap=CAP, repeat=False, learner=learner)
-        stopped = [{"L": None, "seconds": CAP, "added": 0}] * (len(done.outcomes) < len(left))
+        done = run("peers.metric_learn_defaults", *left, cap=cap, repeat=False, learner=learner)
+        stopped = [{"L": None, "seconds": cap, "added": 0}] * (len(done.outcomes) < len(left))
         outcomes += done.outcomes + stopped
     return outcomes
 
@@ -32,7 +37,7 @@ def family(data: DataSets) -> str:
         ).outcomes
         peer = _peer_outcomes(learner, problems)
         fitted = [index for index, outcome in enumerate(peer) if outcome["L"] is not None]
-        n_stopped = sum(outcome["seconds"] == CAP for outcome in peer)
+        n_stopped = sum(outcome["seconds"] == _cap(learner) for outcome in peer)
 
         def error(outcomes: list[dict[str, Any]], chosen: Any) -> str:
             errors = [knn_error(outcomes[index]["L"], splits[index]) for index in chosen]
@@ -48,7 +53,7 @@ def family(data: DataSets) -> str:
                 f"{len(fitted)} / {n_stopped} / {len(splits) - len(fitted) - n_stopped}",
                 f"{error(ours, fitted)} / {error(peer, fitted)}",
                 " / ".join(map(rounded, times)),
-                ratio,
+                ratio if fitted else "",
                 " / ".join(memory),
             ]
         )

@@ -25,6 +25,16 @@ from metriclearn.solvers.solution import History, Solution
 
 # Neighbours are ranked in this many leading components, which bounds the search's cost.
 MOST_RANKING_COMPONENTS = 128
+# The ranking settles long before the bound that would certify its pass does.
+MOST_RANKING_ITERATIONS = 20
+
+
+class Limits(NamedTuple):
+    tol: float
+    max_iter: int
+
+    def for_ranking(self) -> "Limits":
+        return Limits(ranking_tolerance(self.tol), min(self.max_iter, MOST_RANKING_ITERATIONS))
 
 
 class WeightedPairs(NamedTuple):
@@ -63,6 +73,10 @@ class PairLearner(IterativeLearner):
         check_count("n_neighbors", self.n_neighbors, allow_none=True)
         self._check_solver_parameters()
 
+    @property
+    def _limits(self) -> Limits:
+        return Limits(self.tol, self.max_iter)
+
     def _solve(
         self,
         setting: Setting,
@@ -70,7 +84,7 @@ class PairLearner(IterativeLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
-        tol: float,
+        limits: Limits,
     ) -> Solution:
         """The start and the solution's factor are ``components_``."""
         raise NotImplementedError
@@ -112,7 +126,7 @@ class PairLearner(IterativeLearner):
             with open_setting(self, X, prior, classes) as setting:
                 if n_neighbors:
                     n_ranking = min(n_components, MOST_RANKING_COMPONENTS)
-                    rough = ranking_tolerance(self.tol)
+                    rough = self._limits.for_ranking()
                     first = self._solve(setting, similar, dissimilar, None, n_ranking, rough).factor
                     anchors = generator.permutation(X.shape[0])[: max(1, n_pairs // n_neighbors)]
                     near = nearest_pairs(
@@ -122,7 +136,9 @@ class PairLearner(IterativeLearner):
                     alike, unlike = (pairs[~identical_rows(X, pairs)] for pairs in near)
                     if len(alike) and len(unlike):
                         similar, dissimilar = map(WeightedPairs.unweighted, (alike, unlike))
-                solution = self._solve(setting, similar, dissimilar, start, n_components, self.tol)
+                solution = self._solve(
+                    setting, similar, dissimilar, start, n_components, self._limits
+                )
             self._finish(solution, setting.history, n_skipped)
         return self
 
@@ -174,6 +190,8 @@ class PairLearner(IterativeLearner):
                 dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
             start = self.components_ if self._starts_warm() else None
             with open_setting(self, X, self._prior_and_neighbors()[0], None) as setting:
-                solution = self._solve(setting, similar, dissimilar, start, n_components, self.tol)
+                solution = self._solve(
+                    setting, similar, dissimilar, start, n_components, self._limits
+                )
             self._finish(solution, setting.history, n_skipped)
         return self

@@ -53,36 +53,39 @@ def feature_variances(X: Samples) -> Array:
     return variances
 
 
-def _strangers_among_neighbours(
-    X: Samples, scales: Array, classes: ClassRanges, workers: Workers
+def _neighbour_errors(
+    X: Samples, scales: Array, known: ClassRanges | Array, workers: Workers
 ) -> Array:
-    """For a sample of rows, how many of the three nearest other rows are of another class."""
+    """For a sample of rows, how far the three nearest other rows differ in class or in target."""
     n_rows, kept = X.shape[0], np.flatnonzero(scales)
     scaled = (X if scales.all() else X[:, kept]) * scales[kept]
     scaled = scaled.tocsr() if sparse.issparse(scaled) else scaled
     asked = np.arange(0, n_rows, -(-n_rows // 600))
     skipped = own_rows(n_rows)[asked]
     _, nearest = search_neighbors(scaled, scaled[asked], min(3, n_rows - 1), skipped, workers)
-    class_starts = classes.of_each_row()[:, 0]
+    if not isinstance(known, ClassRanges):
+        return np.abs(known[nearest] - known[asked, None]).sum(axis=1)
+    class_starts = known.of_each_row()[:, 0]
     return (class_starts[nearest] != class_starts[asked, None]).sum(axis=1)
 
 
 def prior_scales(
-    X: Samples, prior: str, classes: ClassRanges | None, workers: Workers
+    X: Samples, prior: str, known: ClassRanges | Array | None, workers: Workers
 ) -> tuple[Array, str]:
     """The factor for each feature under which the prior is Euclidean, and the prior's kind.
 
     Constant features get 0. Standardising suits mixed units, but among pixels or principal
     components it makes the faint ones as loud as the rest. So "auto" keeps the given units where
-    they plainly put better neighbours together. The rows of X must be in ``classes.order``.
+    they plainly put better neighbours together. ``known`` is a number for each row, or the
+    classes, and then the rows of X must be in their order.
     """
     variances = feature_variances(X)
     varies = variances > 0
     diagonal = varies / np.sqrt(np.where(varies, variances, 1))
     isotropic = varies / np.sqrt(variances[varies].mean())
-    if prior == "auto" and classes is not None and min(X.shape) <= MOST_DIMENSIONS:
-        gains = _strangers_among_neighbours(X, diagonal, classes, workers)
-        gains -= _strangers_among_neighbours(X, isotropic, classes, workers)
+    if prior == "auto" and known is not None and min(X.shape) <= MOST_DIMENSIONS:
+        gains = _neighbour_errors(X, diagonal, known, workers)
+        gains -= _neighbour_errors(X, isotropic, known, workers)
         if gains.mean() > gains.std() / np.sqrt(len(gains)):
             prior = "isotropic"
     return (isotropic, prior) if prior == "isotropic" else (diagonal, "diagonal")

@@ -33,14 +33,14 @@ class Setting(NamedTuple):
 
 @contextmanager
 def open_setting(
-    learner: Any, X: Samples, prior: Any, classes: ClassRanges | None
+    learner: Any, X: Samples, prior: Any, known: ClassRanges | Array | None
 ) -> Iterator[Setting]:
     """Start the learner's threads and progress bar, and set its ``prior_``."""
     title, verbose = type(learner).__name__, getattr(learner, "verbose", False)
     with start_workers(learner.n_jobs) as workers, progress_bar(title, verbose) as show:
         history = History(show)
         if isinstance(prior, str):
-            scales, learner.prior_ = prior_scales(X, prior, classes, workers)
+            scales, learner.prior_ = prior_scales(X, prior, known, workers)
         else:
             scales, learner.prior_ = np.ones(X.shape[1]), "matrix"
         yield Setting(X, scales, workers, history)

@@ -13,7 +13,7 @@ from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_number
 from metriclearn.linear._frame import MOST_DIMENSIONS
 from metriclearn.linear._near_prior import NearPriorProblem
-from metriclearn.linear._pair_learner import PairLearner, WeightedPairs
+from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import check_prior
 from metriclearn.linear._setting import Setting
 from metriclearn.objectives.pair_losses import bound_violations
@@ -108,7 +108,7 @@ class ITML(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
-        tol: float,
+        limits: Limits,
     ) -> Solution:
         pairs, weights = (np.concatenate(both) for both in zip(similar, dissimilar, strict=True))
         problem = NearPriorProblem(setting, self._prior_and_neighbors()[0], pairs)
@@ -122,7 +122,7 @@ class ITML(PairLearner):
         is_similar = np.arange(len(pairs)) < len(similar.pairs)
         bounds, prices = self.bounds_[1 - is_similar], self.gamma * weights
         loss = partial(bound_violations, is_similar=is_similar, bounds=bounds, weights=prices)
-        solution = problem.solve(loss, 1, prices / bounds, start, tol, self.max_iter)
+        solution = problem.solve(loss, 1, prices / bounds, start, *limits)
         self._latest = problem, solution, setting.scales
         return problem.in_features(solution, n_components)
 

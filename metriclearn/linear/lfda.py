@@ -56,7 +56,9 @@ class LFDA(LinearLearner):
     embedding : {"weighted", "plain", "orthonormalized"}, default="weighted"
         Scale each component by the root of its eigenvalue, or to a within-class scatter of 1, or
         make the components orthonormal, which learns nothing unless ``n_components`` is set.
-    shrinkage, prior, n_components, n_jobs
+    shrinkage : float, default=0.1
+        As for :class:`RCA`.
+    prior, n_components, n_jobs
         As for :class:`RCA`.
 
     Examples
@@ -72,7 +74,7 @@ class LFDA(LinearLearner):
         n_neighbors: int = 7,
         *,
         embedding: str = "weighted",
-        shrinkage: float = 0.5,
+        shrinkage: float = 0.1,
         prior: str = "auto",
         n_components: int | None = None,
         n_jobs: int | None = None,

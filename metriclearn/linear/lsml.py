@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_indices, check_number, unchanged_on_error
 from metriclearn.linear._near_prior import NearPriorProblem
-from metriclearn.linear._pair_learner import PairLearner, WeightedPairs
+from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import check_prior
 from metriclearn.linear._setting import Setting, distinct_constraints, open_setting
 from metriclearn.objectives.pair_losses import squared_residuals
@@ -96,11 +96,11 @@ class LSML(PairLearner):
         weights: Array,
         start: Array | None,
         rank: int,
-        tol: float,
+        limits: Limits,
     ) -> Solution:
         problem = NearPriorProblem(setting, self.prior, np.vstack([listed[:, :2], listed[:, 2:]]))
         loss, stiffness = partial(squared_residuals, weights=weights), np.tile(weights, 2) / 50
-        solution = problem.solve(loss, self.alpha, stiffness, start, tol, self.max_iter)
+        solution = problem.solve(loss, self.alpha, stiffness, start, *limits)
         return problem.in_features(solution, rank)
 
     def _solve(
@@ -110,9 +110,11 @@ class LSML(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
-        tol: float,
+        limits: Limits,
     ) -> Solution:
-        return self._solve_listed(setting, *_matched(similar, dissimilar), start, n_components, tol)
+        return self._solve_listed(
+            setting, *_matched(similar, dissimilar), start, n_components, limits
+        )
 
     def fit_quadruplets(
         self, X: SamplesLike, quadruplets: ArrayLike, sample_weight: ArrayLike | None = None
@@ -139,7 +141,7 @@ class LSML(PairLearner):
             start = self.components_ if self._starts_warm() else None
             with open_setting(self, X, self.prior, None) as setting:
                 solution = self._solve_listed(
-                    setting, listed, weights, start, n_components, self.tol
+                    setting, listed, weights, start, n_components, self._limits
                 )
             self._finish(solution, setting.history, 0)
         return self

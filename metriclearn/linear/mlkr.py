@@ -20,7 +20,7 @@ class MLKR(SoftNeighborLearner):
 
         Σᵢ (yᵢ - Σⱼ p(i, j) yⱼ)² / variance(y)  +  alpha (divergence from the prior)
 
-    ``alpha=0`` is the problem of Weinberger and Tesauro (2007). ``prior="auto"`` is "diagonal".
+    ``alpha=0`` is the problem of Weinberger and Tesauro (2007).
 
     Examples
     --------
@@ -45,6 +45,6 @@ class MLKR(SoftNeighborLearner):
                 )
             order = np.lexsort((target, content_keys(X)))  # shuffling must not change the result
             target = target[order] / np.abs(target.astype(np.float64)).max()
-            with open_setting(self, take_rows(X, order), self.prior, None) as setting:
+            with open_setting(self, take_rows(X, order), self.prior, target) as setting:
                 self._solve(setting, (target - target.mean()) / target.std(), True, n_components)
         return self

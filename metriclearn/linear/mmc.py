@@ -5,7 +5,7 @@ from typing import Any
 from metriclearn._typing import Array
 from metriclearn._validation import check_flag, check_number, check_option
 from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Options
-from metriclearn.linear._pair_learner import PairLearner, WeightedPairs
+from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._setting import Setting
 from metriclearn.solvers.solution import Solution
@@ -140,9 +140,9 @@ class MMC(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
-        tol: float,
+        limits: Limits,
     ) -> Solution:
         kind = DiagonalProblem if self.diagonal else FullProblem
-        options = Options(float(self.alpha), bool(self.squared), self.solver, tol, self.max_iter)
+        options = Options(float(self.alpha), bool(self.squared), self.solver, *limits)
         problem = kind(setting.X, setting.scales, similar, dissimilar, options, setting.workers)
         return problem.solve(start, n_components, setting.history)

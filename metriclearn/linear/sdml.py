@@ -13,7 +13,7 @@ from metriclearn._typing import Array
 from metriclearn._validation import check_number
 from metriclearn.distances._scatter import pair_scatter
 from metriclearn.linear._frame import MOST_DIMENSIONS, Frame
-from metriclearn.linear._pair_learner import PairLearner, WeightedPairs
+from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import check_prior, prior_factor
 from metriclearn.linear._setting import Setting
 from metriclearn.objectives.sparse_precision import SparsePrecision
@@ -115,7 +115,7 @@ class SDML(PairLearner):
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
-        tol: float,
+        limits: Limits,
     ) -> Solution:
         if setting.X.shape[1] > MOST_DIMENSIONS:
             raise ValueError(
@@ -134,8 +134,7 @@ class SDML(PairLearner):
             if (upper := cholesky(factor.T @ factor)) is not None:
                 starts.append(cholesky_inverse(upper) - costs)
         first = min((objective.proximal_point(guess, 0) for guess in starts), key=lambda p: p.value)
-        limits = tol, self.max_iter, setting.history
-        solution = descend(objective, ProjectedGradient(objective), first, *limits)
+        solution = descend(objective, ProjectedGradient(objective), first, *limits, setting.history)
         setting.history.end_pass(solution.n_iter)
         factor, is_cut = frame.leading_rows(solution.factor, n_components)
         gap = np.nan if is_cut else solution.gap
