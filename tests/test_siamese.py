@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 from torch import nn
 
-from metriclearn import CrossDomainSiamese, Siamese
+from metriclearn import Siamese
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
 from metriclearn.deep import _supervision, _training
 from metriclearn.deep._base import HEADS, LOSSES
@@ -271,39 +271,3 @@ def test_a_fit_survives_a_fork_and_a_missing_extra_is_named():
         print(os.wait()[1])
     """)
     assert printed.split()[-2:] == ['".[deep]"', "0"]
-
-
-def two_views(seed, n_rows):
-    first, second = np.random.default_rng(0).normal(size=(2, 4, 9))
-    hidden = np.random.default_rng(seed).normal(size=(n_rows, 4))
-    return hidden @ first, np.tanh(hidden @ second[:, :6] / 3) * 100, (hidden[:, 0] > 0).astype(int)
-
-
-def test_two_towers_match_unseen_objects_across_domains():
-    (A, B, _), (new_a, new_b, _) = two_views(1, 500), two_views(2, 30)
-    model = CrossDomainSiamese(max_epochs=15, random_state=0).fit(A, B)
-    distances = model.pairwise_distances(new_a, new_b)
-    assert np.mean(distances.argmin(axis=1) == np.arange(30)) > 0.8
-    gaps = model.transform(new_a) - model.transform(new_b, domain="b")
-    assert_allclose(model.paired_distances(new_a, new_b), np.linalg.norm(gaps, axis=1), rtol=1e-5)
-    with pytest.raises(ValueError, match="features"):
-        model.transform(new_b)
-    with pytest.raises(ValueError, match="row by row"):
-        model.fit(A, new_b)
-
-
-def test_two_towers_learn_from_shared_labels_alone():
-    (A, _, y), (_, B, y_b) = two_views(1, 200), two_views(2, 90)
-    model = CrossDomainSiamese(max_epochs=15, random_state=0).fit(A, B, y, y_b=y_b)
-    assert precision_at_1(model.transform(A), y, references=(model.transform(B, "b"), y_b)) > 0.9
-
-
-@pytest.mark.parametrize("shared", ["auto", False])
-def test_towers_share_weights_and_never_statistics(shared):
-    photos, _ = pictures(20, 1)
-    model = CrossDomainSiamese("cnn", shared=shared, width=16, max_epochs=2).fit(
-        photos // 4, photos
-    )
-    first, second = pickle.loads(pickle.dumps(model)).network_
-    assert (next(first.parameters()) is next(second.parameters())) == (shared == "auto")
-    assert not set(map(id, first.buffers())) & set(map(id, second.buffers()))

@@ -207,6 +207,11 @@ class BaseSiamese(MetricLearner):
             augment = clone(augment)  # training settles what is "auto"
         return augment or None
 
+    def _augmentations(
+        self, built: list[tuple[Tower, Source]], supervision: Supervision
+    ) -> list[Callable | None]:
+        return [self._augmentation(*pair) for pair in built]
+
     def _defining_parameters(self) -> dict[str, str]:
         """Those that a checkpoint must share. Objects are checked through their encodings."""
         free = ("checkpoint", "checkpoint_every", "device", "n_jobs", "verbose")
@@ -234,12 +239,15 @@ class BaseSiamese(MetricLearner):
             started += time.perf_counter() - paused
             if not is_warm:
                 start_from_data(parts, getattr(self, "shared_", False))
-            augmentations = [self._augmentation(*pair) for pair in built]
+            augmentations = self._augmentations(built, supervision)
 
         settings = Settings(*(getattr(self, name) for name in Settings.__annotations__))
         model = Branches([encoder for encoder, _ in parts], augmentations)
         source = joined([source for _, source in parts])
-        training = Training(model, criterion, source, supervision, settings, team, generator)
+        is_aligned = getattr(self, "aligned_", False)
+        training = Training(
+            model, criterion, source, supervision, settings, team, generator, is_aligned
+        )
         record = training.run(
             started, {"seed": seed, "parameters": self._defining_parameters()}, saved
         )

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from metriclearn._typing import Array
 from metriclearn.deep._readers.samples import Source
 
+# Each domain's samples, and where each asked row lies once they are joined.
+Batch = tuple[tuple[Any, ...], Tensor]
+
 
 class Branches(nn.Module):
     """One encoder for each domain, after its augmentation. Row numbers run through them all."""
@@ -18,7 +21,7 @@ class Branches(nn.Module):
         super().__init__()
         self.encoders, self.augmentations = nn.ModuleList(encoders), augmentations
 
-    def forward(self, batch: tuple[tuple[Any, ...], Tensor]) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         parts, order = batch
         encodings = []
         for encoder, augment, part in zip(self.encoders, self.augmentations, parts, strict=True):
@@ -33,7 +36,7 @@ def joined(sources: list[Source]) -> Source:
     """The source of a :class:`Branches`."""
     ends = np.cumsum([source.n_rows for source in sources])
 
-    def take(rows: Array) -> tuple[tuple[Any, ...], Tensor]:
+    def take(rows: Array) -> Batch:
         domains, parts = np.searchsorted(ends, rows, side="right"), []
         order, n_taken = np.empty(len(rows), np.int64), 0
         for domain, source in enumerate(sources):

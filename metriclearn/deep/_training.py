@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from metriclearn._progress import progress_bar
 from metriclearn._typing import Array
-from metriclearn.deep._branches import Branches
+from metriclearn.deep._aligned import draw_warps, warp
+from metriclearn.deep._branches import Batch, Branches
 from metriclearn.deep._checkpoints import write_checkpoint
 from metriclearn.deep._devices import encode, gains_from_bfloat16, seeded, to_device
 from metriclearn.deep._mirroring import choose_flip_and_turn, is_undecided
@@ -68,7 +69,9 @@ class Training:
         settings: Settings,
         team: Team,
         generator: np.random.Generator,
+        is_aligned: bool = False,
     ) -> None:
+        self._is_aligned = is_aligned
         self._model, self._criterion, self._source = model, criterion, source
         self._supervision, self._settings = supervision, settings
         self._team, self._device, self._generator = team, team.device, generator
@@ -111,6 +114,16 @@ class Training:
         for change in filter(is_undecided, changes):
             change.flip, change.turn = flip, turn if change.turn == "auto" else change.turn
 
+    def _own_batch(self, rows: Array) -> Batch:
+        share = self._team.share(len(rows))
+        batch = to_device(self._source.take(rows[share]), self._device)
+        if not self._is_aligned:
+            return batch
+        assert isinstance(self._supervision, Labels)
+        # Drawn for the whole batch, since two processes may hold the halves of a pair.
+        moves, signs = draw_warps(self._supervision.codes[rows], self._generator)
+        return warp(batch, moves[share], signs[share])
+
     def _step(self, progress: float) -> float:
         every, record = self._settings.remine_every, self._record
         if every and record.n_steps and record.n_steps % every == 0:
@@ -122,7 +135,7 @@ class Training:
         record.n_steps += 1
         rows = self._supervision.draw()
         with seeded(self._generator, self._device, self._team.rank):
-            batch = to_device(self._source.take(rows[self._team.share(len(rows))]), self._device)
+            batch = self._own_batch(rows)
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_mixed):
                 own = self._wrapped(batch)
         encodings = self._team.gather(own, len(rows))

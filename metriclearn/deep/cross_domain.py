@@ -1,5 +1,6 @@
 """Two networks into one space."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -11,10 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_option, encode_labels, unchanged_on_error
+from metriclearn.deep._aligned import look_aligned, slight_augmentation
 from metriclearn.deep._base import BaseSiamese, check_network
 from metriclearn.deep._readers.samples import Source, as_samples, count, kind_of
-from metriclearn.deep._supervision import Labels
+from metriclearn.deep._supervision import Labels, Supervision
 from metriclearn.deep._towers import Tower, build_tower, twin_of
+from metriclearn.deep.augmentation import Augmentation
 
 DOMAINS = ("a", "b")
 
@@ -34,12 +37,15 @@ class CrossDomainSiamese(BaseSiamese):
     shared : bool or "auto", default="auto"
         Whether the towers share their weights. Each still has its own scaling and batch
         statistics. "auto" shares them if both domains are pictures, text or sequences alike.
+    aligned : bool or "auto", default="auto"
+        Whether the two pictures of each object line up. Training then warps and mirrors them
+        alike. "auto" does so if the correlation of pixels alone finds most partners.
 
     Attributes
     ----------
     network_ : torch.nn.ModuleList
         The two trained towers.
-    shared_ : bool
+    shared_, aligned_ : bool
 
     Examples
     --------
@@ -59,6 +65,7 @@ class CrossDomainSiamese(BaseSiamese):
         *,
         network_b: Any = None,
         shared: bool | str = "auto",
+        aligned: bool | str = "auto",
         n_components: int | None = 128,
         normalize: bool = True,
         loss: str = "supcon",
@@ -115,11 +122,16 @@ class CrossDomainSiamese(BaseSiamese):
         )
         self.network_b = network_b
         self.shared = shared
+        self.aligned = aligned
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        for name in ("shared", "aligned"):
+            if (value := getattr(self, name)) not in ("auto", True, False):
+                raise ValueError(f"{name} must be True, False or 'auto', not {value!r}.")
 
     def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, Source]]:
         first, second = domains
-        if self.shared not in ("auto", True, False):
-            raise ValueError(f"shared must be True, False or 'auto', not {self.shared!r}.")
         may_share = self.network_b is None and kind_of(first) == kind_of(second)
         if self.shared == "auto":
             self.shared_ = may_share and kind_of(first) != "table"
@@ -140,6 +152,32 @@ class CrossDomainSiamese(BaseSiamese):
         check_network("network_b", network)
         wanted = replace(wanted, n_components=built[0].blueprint.n_components)
         return [built, build_tower(network, second, wanted, size)]
+
+    def _augmentations(
+        self, built: list[tuple[Tower, Source]], supervision: Supervision
+    ) -> list[Callable | None]:
+        assert isinstance(supervision, Labels)
+        changes, (first, second) = (
+            super()._augmentations(built, supervision),
+            (source for _, source in built),
+        )
+        # In a larger class, a shared warp would give the label away.
+        is_paired = np.array_equal(supervision.codes, np.tile(np.arange(first.n_rows), 2))
+        may_warp = is_paired and all(isinstance(change, Augmentation) for change in changes)
+        if self.aligned == "auto":
+            self.aligned_ = (
+                may_warp and self.augment in ("auto", True) and look_aligned(first, second)
+            )
+        elif self.aligned and not may_warp:
+            raise ValueError(
+                "aligned=True needs paired pictures without y, and the built-in augmentation "
+                "in both towers."
+            )
+        else:
+            self.aligned_ = bool(self.aligned)
+        if self.aligned_ and self.augment in ("auto", True):
+            return [slight_augmentation(), slight_augmentation()]
+        return changes
 
     def fit(
         self,
