@@ -11,9 +11,10 @@ demo: .venv/runtime.stamp
 test: .venv/dev.stamp
 	$(BIN)/python -m pytest -q -n 2
 
+# That scikit-learn cannot read the column names of polars 2.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e '.[dev]' 'scikit-learn==1.6.0'
+	.venv-oldest/bin/pip install -q -e '.[dev]' 'scikit-learn==1.6.0' 'polars<2'
 	.venv-oldest/bin/python -m pytest -q -n 2
 
 lint: .venv/dev.stamp
