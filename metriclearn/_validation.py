@@ -42,6 +42,11 @@ def check_flag(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
+def check_flag_or_auto(name: str, value: Any) -> None:
+    if value not in (True, False, "auto"):
+        raise ValueError(f"{name} must be True, False or 'auto', not {value!r}.")
+
+
 def make_generator(random_state: Any) -> np.random.Generator:
     """Accept what scikit-learn does, but never draw from NumPy's global state."""
     if random_state is None or isinstance(random_state, np.random.Generator):

@@ -75,11 +75,8 @@ def near_soft_errors(
 ) -> float:
     """:func:`soft_errors` from exponents, without the negligible. Adds slopes @ rows to sums."""
     total = 0.0
-    near, weights, near_y = (
-        np.empty(len(y), np.uint32),
-        np.empty(len(y), tile.dtype),
-        np.empty(len(y)),
-    )
+    near = np.empty(len(y), np.uint32)
+    weights, near_y = np.empty(len(y), tile.dtype), np.empty(len(y))
     for r in range(len(tile)):
         row, own_sum, n_near = tile[r], sums[r], np.uint64(0)
         for column in range(len(row)):

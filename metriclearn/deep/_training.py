@@ -69,7 +69,7 @@ class Training:
         settings: Settings,
         team: Team,
         generator: np.random.Generator,
-        is_aligned: bool = False,
+        is_aligned: bool,
     ) -> None:
         self._is_aligned = is_aligned
         self._model, self._criterion, self._source = model, criterion, source

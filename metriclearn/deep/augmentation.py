@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator
 from torch import Tensor
 from torch.nn import functional
 
-from metriclearn._validation import check_number
+from metriclearn._validation import check_flag_or_auto, check_number
 
 
 class Augmentation(BaseEstimator):
@@ -58,9 +58,8 @@ class Augmentation(BaseEstimator):
     def __call__(self, pictures: Tensor) -> Tensor:
         for name in ("shift", "rotation", "scale", "shear", "lighting"):
             check_number(name, getattr(self, name), allow_low=True)
-        for name, value in (("flip", self.flip), ("turn", self.turn)):
-            if value not in (True, False, "auto"):
-                raise ValueError(f"{name} must be True, False or 'auto', not {value!r}.")
+        check_flag_or_auto("flip", self.flip)
+        check_flag_or_auto("turn", self.turn)
         n_pictures, _, height, width = pictures.shape
         if self.turn != "auto" and self.turn:
             *mirrored, transposed = torch.randint(2, (3,)).tolist()

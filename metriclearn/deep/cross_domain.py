@@ -11,7 +11,12 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import check_option, encode_labels, unchanged_on_error
+from metriclearn._validation import (
+    check_flag_or_auto,
+    check_option,
+    encode_labels,
+    unchanged_on_error,
+)
 from metriclearn.deep._aligned import look_aligned, slight_augmentation
 from metriclearn.deep._base import BaseSiamese, check_network
 from metriclearn.deep._readers.samples import Source, as_samples, count, kind_of
@@ -126,9 +131,8 @@ class CrossDomainSiamese(BaseSiamese):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        for name in ("shared", "aligned"):
-            if (value := getattr(self, name)) not in ("auto", True, False):
-                raise ValueError(f"{name} must be True, False or 'auto', not {value!r}.")
+        check_flag_or_auto("shared", self.shared)
+        check_flag_or_auto("aligned", self.aligned)
 
     def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, Source]]:
         first, second = domains
@@ -157,17 +161,14 @@ class CrossDomainSiamese(BaseSiamese):
         self, built: list[tuple[Tower, Source]], supervision: Supervision
     ) -> list[Callable | None]:
         assert isinstance(supervision, Labels)
-        changes, (first, second) = (
-            super()._augmentations(built, supervision),
-            (source for _, source in built),
-        )
+        changes = super()._augmentations(built, supervision)
+        first, second = (source for _, source in built)
+        has_default_augment = self.augment in ("auto", True)
         # In a larger class, a shared warp would give the label away.
         is_paired = np.array_equal(supervision.codes, np.tile(np.arange(first.n_rows), 2))
         may_warp = is_paired and all(isinstance(change, Augmentation) for change in changes)
         if self.aligned == "auto":
-            self.aligned_ = (
-                may_warp and self.augment in ("auto", True) and look_aligned(first, second)
-            )
+            self.aligned_ = may_warp and has_default_augment and look_aligned(first, second)
         elif self.aligned and not may_warp:
             raise ValueError(
                 "aligned=True needs paired pictures without y, and the built-in augmentation "
@@ -175,7 +176,7 @@ class CrossDomainSiamese(BaseSiamese):
             )
         else:
             self.aligned_ = bool(self.aligned)
-        if self.aligned_ and self.augment in ("auto", True):
+        if self.aligned_ and has_default_augment:
             return [slight_augmentation(), slight_augmentation()]
         return changes
 
