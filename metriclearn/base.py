@@ -1,7 +1,8 @@
 """The contract that every learner keeps."""
 
 import warnings
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,15 @@ from metriclearn.solvers.solution import History, Solution
 MOST_ENTRIES_DENSIFIED = 2**22
 # components_ may take 2 GiB.
 MOST_COMPONENT_ENTRIES = 2**28
+
+Estimator = TypeVar("Estimator", bound=type)
+
+
+@dataclass_transform(eq_default=False)
+def estimator_parameters(estimator: Estimator) -> Estimator:
+    """Write an estimator's ``__init__`` from its annotated names, as a dataclass does."""
+    dataclass(eq=False, repr=False)(estimator)
+    return estimator
 
 
 class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):

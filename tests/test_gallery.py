@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from metriclearn import LMNN, CrossDomainSiamese, Gallery
-from metriclearn.distances import _shelves
+from metriclearn.distances import _segments
 from tests.support import blobs, seeds, small_problem
 
 
@@ -20,7 +20,7 @@ from tests.support import blobs, seeds, small_problem
 def test_any_history_of_changes_matches_a_plain_list(seed, dtype, offset, n_jobs):
     rng, gallery = np.random.default_rng(seed), Gallery(None, threshold=1.2, n_jobs=n_jobs)
     rows, ids = np.empty((0, 3)), np.empty(0, int)
-    with patch.object(_shelves, "_SHELF_ENTRIES", 1):
+    with patch.object(_segments, "_SEGMENT_ENTRIES", 1):
         for size in rng.integers(5, 400, 4):
             new, names = (rng.integers(0, 9, (size, 3)) + offset), rng.integers(-2, 20, size)
             gallery.enroll(new.astype(dtype), names).remove(names[0])

@@ -9,10 +9,10 @@ from scipy import sparse
 from metriclearn._kernels import _compile
 from metriclearn._kernels.hinge import hinge_slopes
 from metriclearn._threads import Workers, row_blocks
+from metriclearn.distances._flat_index import FlatIndex
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import make_points
 from metriclearn.distances._scatter import pair_scatter
-from metriclearn.distances._sieve import Sieve
 from tests.oracles import squared_distances
 from tests.support import seeds
 
@@ -64,11 +64,11 @@ def test_hinge_kernel_matches_a_literal_loop(seed, width):
 
 
 @given(seeds, st.integers(1, 6), st.sampled_from([np.float32, np.float64]), st.integers(1, 40))
-def test_the_sieve_finds_the_same_matches_whatever_bound_it_uses(seed, n_leading, dtype, capacity):
+def test_the_flat_index_finds_the_same_matches_with_any_bound(seed, n_leading, dtype, capacity):
     rng = np.random.default_rng(seed)
     X, radii = rng.normal(size=(700, 6)), rng.uniform(0, 6, 20)
     skipped = np.column_stack([rng.integers(250, size=20), rng.integers(520, 700, size=20)])
-    matches = Sieve(X, n_leading, dtype).search(X[:20], radii, capacity, skipped)
+    matches = FlatIndex(X, n_leading, dtype).search(X[:20], radii, capacity, skipped)
     for query, squares in enumerate(squared_distances(X[:20], X)):
         squares[slice(*skipped[query])] = np.inf
         expected = [i for i in np.argsort(squares)[:capacity] if squares[i] < radii[query]]

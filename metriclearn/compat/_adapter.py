@@ -2,9 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import wraps
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -18,14 +17,6 @@ from metriclearn.base import LinearLearner, MahalanobisDistance
 from metriclearn.linear import Covariance
 
 DEPRECATED: Any = "deprecated"
-Kind = TypeVar("Kind", bound=type)
-
-
-@dataclass_transform(eq_default=False)
-def parameters(kind: Kind) -> Kind:
-    """Write ``__init__`` from the annotated names, in their order."""
-    dataclass(eq=False, repr=False)(kind)
-    return kind
 
 
 def fitting(fit: Callable[..., LinearLearner]) -> Callable[..., Any]:

@@ -6,12 +6,12 @@ import numpy as np
 
 from metriclearn import linear
 from metriclearn._validation import check_number, check_option
-from metriclearn.base import LinearLearner
-from metriclearn.compat._adapter import DEPRECATED, Transformer, fitting, parameters
+from metriclearn.base import LinearLearner, estimator_parameters
+from metriclearn.compat._adapter import DEPRECATED, Transformer, fitting
 from metriclearn.compat._constraints import default_constraints
 
 
-@parameters
+@estimator_parameters
 class Covariance(Transformer):
     """metric-learn's ``Covariance``."""
 
@@ -22,7 +22,7 @@ class Covariance(Transformer):
         return linear.Covariance().fit(self._points(X))
 
 
-@parameters
+@estimator_parameters
 class LMNN(Transformer):
     """metric-learn's ``LMNN``. Of the solver's parameters, only ``max_iter`` is used."""
 
@@ -64,7 +64,7 @@ def _fit_soft_neighbors(adapter: Any, kind: type, X: Any, y: Any) -> LinearLearn
     return kind(alpha=0, init=init, **shared, **tolerance).fit(points, y)
 
 
-@parameters
+@estimator_parameters
 class NCA(Transformer):
     """metric-learn's ``NCA``. An ``init`` other than "identity" or an array is the native start."""
 
@@ -81,7 +81,7 @@ class NCA(Transformer):
         return _fit_soft_neighbors(self, linear.NCA, X, y)
 
 
-@parameters
+@estimator_parameters
 class MLKR(Transformer):
     """metric-learn's ``MLKR``. ``init`` is as for :class:`NCA`."""
 
@@ -98,7 +98,7 @@ class MLKR(Transformer):
         return _fit_soft_neighbors(self, linear.MLKR, X, y)
 
 
-@parameters
+@estimator_parameters
 class LFDA(Transformer):
     """metric-learn's ``LFDA``."""
 
@@ -118,7 +118,7 @@ class LFDA(Transformer):
         ).fit(self._points(X), y)
 
 
-@parameters
+@estimator_parameters
 class RCA(Transformer):
     """metric-learn's ``RCA``."""
 
@@ -131,7 +131,7 @@ class RCA(Transformer):
         return learner.fit_chunks(self._points(X), chunks)
 
 
-@parameters
+@estimator_parameters
 class RCA_Supervised(Transformer):
     """metric-learn's ``RCA_Supervised``."""
 

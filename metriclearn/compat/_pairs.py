@@ -15,8 +15,8 @@ from metriclearn._validation import (
     check_pair_labels,
     unchanged_on_error,
 )
-from metriclearn.base import LinearLearner
-from metriclearn.compat._adapter import DEPRECATED, Adapter, Transformer, fitting, parameters
+from metriclearn.base import LinearLearner, estimator_parameters
+from metriclearn.compat._adapter import DEPRECATED, Adapter, Transformer, fitting
 from metriclearn.compat._constraints import default_constraints
 from metriclearn.metrics._verification import OperatingPoints
 
@@ -126,7 +126,7 @@ class _OnLabels(Transformer):
         return self._learn(X, y)
 
 
-@parameters
+@estimator_parameters
 class ITML(_OnPairs):
     """metric-learn's ``ITML``."""
 
@@ -150,7 +150,7 @@ class ITML(_OnPairs):
             return self.calibrate_threshold(pairs, y, **calibration_params or {})
 
 
-@parameters
+@estimator_parameters
 class ITML_Supervised(_OnLabels):
     """metric-learn's ``ITML_Supervised``."""
 
@@ -172,7 +172,7 @@ class ITML_Supervised(_OnLabels):
         return self._learn(X, y, bounds)
 
 
-@parameters
+@estimator_parameters
 class MMC(_OnPairs):
     """metric-learn's ``MMC``. Only ``diagonal``, ``verbose`` and ``preprocessor`` are used."""
 
@@ -190,7 +190,7 @@ class MMC(_OnPairs):
     _native = _mmc
 
 
-@parameters
+@estimator_parameters
 class MMC_Supervised(_OnLabels):
     """metric-learn's ``MMC_Supervised``. Parameters are unused as for :class:`MMC`."""
 
@@ -210,7 +210,7 @@ class MMC_Supervised(_OnLabels):
     _native = _mmc
 
 
-@parameters
+@estimator_parameters
 class SDML(_OnPairs):
     """metric-learn's ``SDML``."""
 
@@ -224,7 +224,7 @@ class SDML(_OnPairs):
     _native = _sdml
 
 
-@parameters
+@estimator_parameters
 class SDML_Supervised(_OnLabels):
     """metric-learn's ``SDML_Supervised``."""
 

@@ -7,8 +7,8 @@ import numpy as np
 from metriclearn import linear
 from metriclearn._typing import Array
 from metriclearn._validation import check_option, check_weights
-from metriclearn.base import LinearLearner
-from metriclearn.compat._adapter import DEPRECATED, Adapter, Transformer, fitting, parameters
+from metriclearn.base import LinearLearner, estimator_parameters
+from metriclearn.compat._adapter import DEPRECATED, Adapter, Transformer, fitting
 from metriclearn.compat._constraints import default_constraints
 
 
@@ -40,7 +40,7 @@ class _OnComparisons(Adapter):
         return far - near
 
 
-@parameters
+@estimator_parameters
 class LSML(_OnComparisons):
     """metric-learn's ``LSML``."""
 
@@ -69,7 +69,7 @@ class LSML(_OnComparisons):
         return float(self.predict(quadruplets).mean() + 1) / 2
 
 
-@parameters
+@estimator_parameters
 class LSML_Supervised(Transformer):
     """metric-learn's ``LSML_Supervised``."""
 
@@ -91,7 +91,7 @@ class LSML_Supervised(Transformer):
         return _fit_lsml(self, points, np.column_stack(columns), self.weights)
 
 
-@parameters
+@estimator_parameters
 class SCML(_OnComparisons):
     """metric-learn's ``SCML``. ``gamma``, ``output_iter`` and ``batch_size`` are unused."""
 
@@ -124,7 +124,7 @@ class SCML(_OnComparisons):
         return float(np.mean(self._decide(triplets) > 0))
 
 
-@parameters
+@estimator_parameters
 class SCML_Supervised(Transformer):
     """metric-learn's ``SCML_Supervised``. Parameters are unused as for :class:`SCML`."""
 

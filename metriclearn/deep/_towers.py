@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from metriclearn._pictures import is_encoded
+from metriclearn._images import is_encoded
 from metriclearn._typing import Array
 from metriclearn.deep._devices import encode
 from metriclearn.deep._readers.pictures import PictureReader

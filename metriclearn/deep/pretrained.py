@@ -10,8 +10,8 @@ from PIL import Image
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
+from metriclearn._images import channels_first, decode, is_encoded
 from metriclearn._optional import require
-from metriclearn._pictures import channels_first, decode, is_encoded
 from metriclearn._typing import Array
 from metriclearn._validation import check_flag
 from metriclearn.deep._readers.pictures import PictureReader

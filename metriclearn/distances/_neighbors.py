@@ -8,8 +8,8 @@ from metriclearn._linalg import BLOCK_ENTRIES, dense
 from metriclearn._threads import Workers, row_blocks, start_workers
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_count
+from metriclearn.distances._flat_index import FlatIndex
 from metriclearn.distances._inputs import check_operands
-from metriclearn.distances._sieve import Sieve
 
 
 def nearest_first(squares: Array, indices: Array, k: int) -> tuple[Array, Array]:
@@ -24,20 +24,20 @@ def _search_dense(
     """Places that no reference fills have an infinite distance."""
     squares = np.empty((len(skipped), k))
     indices = np.empty((len(skipped), k), np.intp)
-    sieve = Sieve(references)
+    flat_index = FlatIndex(references)
 
     def search(rows: slice) -> None:
         radii = np.full(rows.stop - rows.start, np.inf)
-        matches = sieve.search(dense(queries[rows]), radii, k, skipped[rows])
+        matches = flat_index.search(dense(queries[rows]), radii, k, skipped[rows])
         matches.distances[np.arange(k) >= matches.counts[:, None]] = np.inf
         squares[rows], indices[rows] = nearest_first(matches.distances, matches.indices, k)
 
     n_tried = min(8, len(skipped)) if len(references) > 2048 else 0
     if n_tried:
         search(slice(0, n_tried))
-        if not sieve.resolves(float(np.median(squares[:n_tried, -1]))):
-            sieve = Sieve(references, dtype=np.float64)
-    workers.map(search, row_blocks(len(skipped), sieve.query_block(k)))
+        if not flat_index.resolves(float(np.median(squares[:n_tried, -1]))):
+            flat_index = FlatIndex(references, dtype=np.float64)
+    workers.map(search, row_blocks(len(skipped), flat_index.query_block(k)))
     return squares, indices
 
 

@@ -16,8 +16,8 @@ from metriclearn.convex.large_margin import solve_large_margin
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import Points, make_points
 from metriclearn.distances._scatter import differences, pair_scatter
-from metriclearn.linear._frame import Frame
 from metriclearn.linear._whitening import Whitening, free_groups, whiten
+from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.hinge import Hinge, ListedHinge
 from metriclearn.objectives.impostor_hinge import ImpostorHinge
 from metriclearn.objectives.large_margin import LargeMargin
@@ -74,7 +74,7 @@ class Listed(NamedTuple):
 class PassSolver:
     """Solves passes in one frame. Starts and solutions are maps of that frame."""
 
-    frame: Frame
+    frame: WorkingBasis
     n_components: int
     margin: float
     push_weight: float

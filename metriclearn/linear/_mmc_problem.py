@@ -15,10 +15,10 @@ from metriclearn.convex.separation import solve_separation
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import make_points
 from metriclearn.distances._scatter import differences, pair_scatter
-from metriclearn.linear._frame import Frame
 from metriclearn.linear._pair_learner import WeightedPairs
 from metriclearn.linear._prior import feature_variances
 from metriclearn.linear._whitening import free_groups, whiten
+from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.separation import (
     DiagonalSpectrum,
     IndexedSpectrum,
@@ -148,7 +148,7 @@ class FullProblem(_Problem):
         if not stores:
             dissimilar = dissimilar.where(np.argsort(dissimilar.pairs[:, 0]))
         super().__init__(dissimilar, options)
-        self._frame = frame = Frame(X, scales, workers)
+        self._frame = frame = WorkingBasis(X, scales, workers)
         self._workers, pairs = workers, self._dissimilar.pairs
         self._differences = dense(differences(frame.rows, pairs)) if stores else None
         self._scatter = pair_scatter(frame.rows, *similar, workers)

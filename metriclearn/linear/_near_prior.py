@@ -12,8 +12,8 @@ from metriclearn._typing import Array
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import make_points
 from metriclearn.distances._scatter import pair_lengths, pair_scatter
+from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._prior import prior_factor
-from metriclearn.linear._setting import Setting
 from metriclearn.linear._whitening import whiten
 from metriclearn.objectives.near_prior import NearPrior
 from metriclearn.solvers.descent import descend
@@ -22,11 +22,11 @@ from metriclearn.solvers.solution import Solution
 
 
 class NearPriorProblem:
-    def __init__(self, setting: Setting, prior: Any, pairs: Array) -> None:
-        self._root = None if isinstance(prior, str) else prior_factor(prior, setting.X.shape[1])
+    def __init__(self, context: FitContext, prior: Any, pairs: Array) -> None:
+        self._root = None if isinstance(prior, str) else prior_factor(prior, context.X.shape[1])
         if self._root is not None:
-            setting = setting._replace(X=setting.X @ self._root.T)
-        self._setting, self._frame, self._pairs = setting, setting.frame(), pairs
+            context = context._replace(X=context.X @ self._root.T)
+        self._context, self._frame, self._pairs = context, context.frame(), pairs
 
     def prior_distances(self) -> Array:
         return pair_lengths(self._frame.rows, self._pairs)
@@ -41,7 +41,7 @@ class NearPriorProblem:
         max_iter: int,
     ) -> Solution:
         """``stiffness`` is about the loss's slope for each pair, and only speeds up the solver."""
-        frame, workers, n_dims = self._frame, self._setting.workers, self._frame.n_dims
+        frame, workers, n_dims = self._frame, self._context.workers, self._frame.n_dims
         scatter = pair_scatter(frame.rows, self._pairs, stiffness / alpha, workers)
         whitening = whiten(scatter, 1, 1)
         points, order = (
@@ -63,14 +63,14 @@ class NearPriorProblem:
             factor = frame.from_features(start) @ whitening.inverse
             starts.append(psd_factor(factor.T @ factor + 1e-8 * np.eye(n_dims)))
         first = min(map(objective.evaluate, starts), key=lambda point: point.value)
-        optimiser, history = LBFGS(objective, first.factor.shape), self._setting.history
+        optimiser, history = LBFGS(objective, first.factor.shape), self._context.history
         solution = descend(objective, optimiser, first, tol, max_iter, history)
         history.end_pass(solution.n_iter)
         return replace(solution, factor=solution.factor @ whitening.basis.T)
 
     def in_features(self, solution: Solution, n_components: int) -> Solution:
         """Directions in which no training rows differ keep the prior, and come last."""
-        frame, scales = self._frame, self._setting.scales
+        frame, scales = self._frame, self._context.scales
         factor, is_cut = frame.leading_rows(solution.factor, n_components)
         components, varies = frame.components(factor, n_components), np.flatnonzero(scales)
         if frame.n_dims < min(n_components, len(varies)):

@@ -20,7 +20,12 @@ from metriclearn.base import IterativeLearner
 from metriclearn.constraints._nearest import nearest_pairs
 from metriclearn.constraints._sampling import default_count, sample_pairs
 from metriclearn.distances._scatter import identical_rows
-from metriclearn.linear._setting import Setting, in_class_order, open_setting, ranking_tolerance
+from metriclearn.linear._fit_context import (
+    FitContext,
+    in_class_order,
+    open_context,
+    ranking_tolerance,
+)
 from metriclearn.solvers.solution import History, Solution
 
 # Neighbours are ranked in this many leading components, which bounds the search's cost.
@@ -79,7 +84,7 @@ class PairLearner(IterativeLearner):
 
     def _solve(
         self,
-        setting: Setting,
+        context: FitContext,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
         start: Array | None,
@@ -123,23 +128,23 @@ class PairLearner(IterativeLearner):
             dissimilar, n_skipped = _separable(X, dissimilar)
             start = self.components_ if self._starts_warm() else None
             prior, n_neighbors = self._prior_and_neighbors()
-            with open_setting(self, X, prior, classes) as setting:
+            with open_context(self, X, prior, classes) as context:
                 if n_neighbors:
                     n_ranking = min(n_components, MOST_RANKING_COMPONENTS)
                     rough = self._limits.for_ranking()
-                    first = self._solve(setting, similar, dissimilar, None, n_ranking, rough).factor
+                    first = self._solve(context, similar, dissimilar, None, n_ranking, rough).factor
                     anchors = generator.permutation(X.shape[0])[: max(1, n_pairs // n_neighbors)]
                     near = nearest_pairs(
-                        X @ first.T, classes, np.sort(anchors), n_neighbors, setting.workers
+                        X @ first.T, classes, np.sort(anchors), n_neighbors, context.workers
                     )
                     # Among many copies, the nearest rows may say nothing. Random pairs then stay.
                     alike, unlike = (pairs[~identical_rows(X, pairs)] for pairs in near)
                     if len(alike) and len(unlike):
                         similar, dissimilar = map(WeightedPairs.unweighted, (alike, unlike))
                 solution = self._solve(
-                    setting, similar, dissimilar, start, n_components, self._limits
+                    context, similar, dissimilar, start, n_components, self._limits
                 )
-            self._finish(solution, setting.history, n_skipped)
+            self._finish(solution, context.history, n_skipped)
         return self
 
     def fit_pairs(
@@ -189,9 +194,9 @@ class PairLearner(IterativeLearner):
                 similar = similar._replace(pairs=positions[similar.pairs])
                 dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
             start = self.components_ if self._starts_warm() else None
-            with open_setting(self, X, self._prior_and_neighbors()[0], None) as setting:
+            with open_context(self, X, self._prior_and_neighbors()[0], None) as context:
                 solution = self._solve(
-                    setting, similar, dissimilar, start, n_components, self._limits
+                    context, similar, dissimilar, start, n_components, self._limits
                 )
-            self._finish(solution, setting.history, n_skipped)
+            self._finish(solution, context.history, n_skipped)
         return self

@@ -13,7 +13,7 @@ from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_option
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.distances._neighbors import own_rows, search_neighbors
-from metriclearn.linear._frame import MOST_DIMENSIONS
+from metriclearn.linear._working_basis import MOST_DIMENSIONS
 
 PRIORS = ("auto", "diagonal", "isotropic")
 

@@ -11,9 +11,9 @@ from metriclearn._linalg import principal_axes
 from metriclearn._typing import Array
 from metriclearn._validation import check_number, check_option
 from metriclearn.base import IterativeLearner
-from metriclearn.linear._frame import Frame
+from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._setting import Setting
+from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.near_prior import Loss, NearPrior
 from metriclearn.objectives.soft_neighbors import SoftNeighborError
 from metriclearn.solvers.descent import descend_locally
@@ -55,7 +55,7 @@ class SoftNeighborLearner(IterativeLearner):
         check_option("prior", self.prior, PRIORS)
         self._check_solver_parameters()
 
-    def _start(self, frame: Frame, loss: Loss, scale: float, n_components: int) -> Array:
+    def _start(self, frame: WorkingBasis, loss: Loss, scale: float, n_components: int) -> Array:
         rank, given = min(n_components, frame.n_dims), None
         if self._starts_warm() and len(self.components_) == n_components:
             given = self.components_
@@ -72,21 +72,21 @@ class SoftNeighborLearner(IterativeLearner):
         # Keep the directions along which stretching lowers the error fastest.
         return scale * principal_axes(-loss(factor)[1])[1][:, :rank].T
 
-    def _solve(self, setting: Setting, y: Array, is_regression: bool, n_components: int) -> None:
-        frame = setting.frame()
-        exact = loss = SoftNeighborError(frame.rows, y, is_regression, setting.workers)
+    def _solve(self, context: FitContext, y: Array, is_regression: bool, n_components: int) -> None:
+        frame = context.frame()
+        exact = loss = SoftNeighborError(frame.rows, y, is_regression, context.workers)
         # Where time matters and tol allows it, the steps run in float32.
         if len(y) > 500 and self.tol >= 1e-4 and isinstance(frame.rows, np.ndarray):
-            loss = SoftNeighborError(frame.rows, y, is_regression, setting.workers, np.float32)
+            loss = SoftNeighborError(frame.rows, y, is_regression, context.workers, np.float32)
         scale = np.sqrt(SHARPNESS / np.linalg.norm(frame.covariance))
         prior = self.alpha, np.full(frame.n_dims, scale**-2)
         objective = NearPrior(loss, *prior)
         first = objective.evaluate(self._start(frame, loss, scale, n_components))
         optimiser = LBFGS(objective, first.factor.shape)
-        solution = descend_locally(optimiser, first, self.tol, self.max_iter, setting.history)
+        solution = descend_locally(optimiser, first, self.tol, self.max_iter, context.history)
         if loss is not exact:
             value = NearPrior(exact, *prior).evaluate(solution.factor).value
             solution = replace(solution, objective=value)
-            setting.history.record(solution.n_iter, value, np.nan)
-        setting.history.end_pass(solution.n_iter)
-        self._store(frame.components(solution.factor, n_components), solution, setting.history)
+            context.history.record(solution.n_iter, value, np.nan)
+        context.history.end_pass(solution.n_iter)
+        self._store(frame.components(solution.factor, n_components), solution, context.history)

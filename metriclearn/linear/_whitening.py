@@ -8,7 +8,7 @@ from metriclearn._linalg import principal_axes, squared_norms
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
 from metriclearn.distances._neighbors import own_rows, search_neighbors
-from metriclearn.linear._frame import Frame
+from metriclearn.linear._working_basis import WorkingBasis
 
 
 class Whitening(NamedTuple):
@@ -59,7 +59,7 @@ class FreeGroups(NamedTuple):
     factor: Array  # a map of the frame that puts different groups at least 1 apart
 
 
-def free_groups(frame: Frame, free: Array) -> FreeGroups | None:
+def free_groups(frame: WorkingBasis, free: Array) -> FreeGroups | None:
     """Return None if the rows do not vary along the free directions."""
     if free.shape[1] == 0:
         return None

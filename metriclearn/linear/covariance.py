@@ -10,7 +10,7 @@ from metriclearn._typing import SamplesLike
 from metriclearn._validation import unchanged_on_error
 from metriclearn.base import LinearLearner
 from metriclearn.constraints._classes import order_by_content
-from metriclearn.linear._setting import open_setting
+from metriclearn.linear._fit_context import open_context
 
 
 class Covariance(LinearLearner):
@@ -39,8 +39,8 @@ class Covariance(LinearLearner):
         """Learn from X, of shape (n_samples, n_features). ``y`` is ignored."""
         with unchanged_on_error(self):
             X, n_components = self._validate_training_samples(X)
-            with open_setting(self, take_rows(X, order_by_content(X)), "diagonal", None) as setting:
-                frame = setting.frame()
+            with open_context(self, take_rows(X, order_by_content(X)), "diagonal", None) as context:
+                frame = context.frame()
                 variances, axes = principal_axes(frame.covariance * X.shape[0] / (X.shape[0] - 1))
             kept = variances > 1e-13 * variances[0]
             self.components_ = frame.padded(

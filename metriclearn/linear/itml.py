@@ -11,11 +11,11 @@ from sklearn.utils.validation import validate_data
 
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_number
-from metriclearn.linear._frame import MOST_DIMENSIONS
+from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._near_prior import NearPriorProblem
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import check_prior
-from metriclearn.linear._setting import Setting
+from metriclearn.linear._working_basis import MOST_DIMENSIONS
 from metriclearn.objectives.pair_losses import bound_violations
 from metriclearn.solvers.solution import Solution
 
@@ -103,7 +103,7 @@ class ITML(PairLearner):
 
     def _solve(
         self,
-        setting: Setting,
+        context: FitContext,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
         start: Array | None,
@@ -111,7 +111,7 @@ class ITML(PairLearner):
         limits: Limits,
     ) -> Solution:
         pairs, weights = (np.concatenate(both) for both in zip(similar, dissimilar, strict=True))
-        problem = NearPriorProblem(setting, self._prior_and_neighbors()[0], pairs)
+        problem = NearPriorProblem(context, self._prior_and_neighbors()[0], pairs)
         if self.bounds is not None:
             self.bounds_ = np.array(self.bounds, dtype=np.float64)
         elif not self._is_updating:
@@ -123,7 +123,7 @@ class ITML(PairLearner):
         bounds, prices = self.bounds_[1 - is_similar], self.gamma * weights
         loss = partial(bound_violations, is_similar=is_similar, bounds=bounds, weights=prices)
         solution = problem.solve(loss, 1, prices / bounds, start, *limits)
-        self._latest = problem, solution, setting.scales
+        self._latest = problem, solution, context.scales
         return problem.in_features(solution, n_components)
 
     def _finish(self, solution: Solution, *others: Any) -> None:

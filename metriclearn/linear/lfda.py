@@ -13,8 +13,8 @@ from metriclearn.base import LinearLearner
 from metriclearn.distances import pairwise_distances
 from metriclearn.distances._neighbors import own_rows, search_neighbors
 from metriclearn.distances._scatter import within_scatter
+from metriclearn.linear._fit_context import in_class_order, open_context
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._setting import in_class_order, open_setting
 from metriclearn.linear._whitening import shrunk_whitener
 
 EMBEDDINGS = ("weighted", "plain", "orthonormalized")
@@ -95,8 +95,8 @@ class LFDA(LinearLearner):
             check_option("prior", self.prior, PRIORS)
             X, n_components = self._validate_training_samples(X)
             (X, classes), n_rows = in_class_order(X, y), X.shape[0]
-            with open_setting(self, X, self.prior, classes) as setting:
-                frame, workers = setting.frame(), setting.workers
+            with open_context(self, X, self.prior, classes) as context:
+                frame, workers = context.frame(), context.workers
                 # Pairs of one class leave the total scatter, and come back by their affinity.
                 shares = classes.sizes / n_rows
                 between = n_rows * frame.covariance - within_scatter(

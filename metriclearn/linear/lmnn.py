@@ -19,15 +19,15 @@ from metriclearn.base import IterativeLearner
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.constraints._targets import check_class_sizes, find_targets
 from metriclearn.distances._pair_list import PairList
-from metriclearn.linear._frame import Frame
-from metriclearn.linear._lmnn_pass import Labelled, Listed, PassSolver
-from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._setting import (
+from metriclearn.linear._fit_context import (
     distinct_constraints,
     in_class_order,
-    open_setting,
+    open_context,
     ranking_tolerance,
 )
+from metriclearn.linear._lmnn_pass import Labelled, Listed, PassSolver
+from metriclearn.linear._prior import PRIORS
+from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.solvers.solution import Solution
 
 SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
@@ -126,21 +126,21 @@ class BaseLMNN(IterativeLearner):
     def _pass_solver(
         self, X: Samples, classes: ClassRanges | None, n_components: int
     ) -> Iterator[PassSolver]:
-        with open_setting(self, X, self.prior if self.alpha else "diagonal", classes) as setting:
+        with open_context(self, X, self.prior if self.alpha else "diagonal", classes) as context:
             yield PassSolver(
-                frame := setting.frame(),
+                frame := context.frame(),
                 n_components,
                 float(self.margin),
                 float(self.push_weight),
                 float(self.alpha),
                 self.solver,
                 self.max_iter,
-                setting.workers,
-                setting.history,
+                context.workers,
+                context.history,
                 open_backend(self.backend if classes else "threads", frame.rows, self.device),
             )
 
-    def _warm_starts(self, frame: Frame) -> list[Array]:
+    def _warm_starts(self, frame: WorkingBasis) -> list[Array]:
         """Each pass starts from where the same pass of the last fit ended."""
         if not self._starts_warm():
             return []

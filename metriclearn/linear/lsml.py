@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_indices, check_number, unchanged_on_error
+from metriclearn.linear._fit_context import FitContext, distinct_constraints, open_context
 from metriclearn.linear._near_prior import NearPriorProblem
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import check_prior
-from metriclearn.linear._setting import Setting, distinct_constraints, open_setting
 from metriclearn.objectives.pair_losses import squared_residuals
 from metriclearn.solvers.solution import Solution
 
@@ -91,21 +91,21 @@ class LSML(PairLearner):
 
     def _solve_listed(
         self,
-        setting: Setting,
+        context: FitContext,
         listed: Array,
         weights: Array,
         start: Array | None,
         rank: int,
         limits: Limits,
     ) -> Solution:
-        problem = NearPriorProblem(setting, self.prior, np.vstack([listed[:, :2], listed[:, 2:]]))
+        problem = NearPriorProblem(context, self.prior, np.vstack([listed[:, :2], listed[:, 2:]]))
         loss, stiffness = partial(squared_residuals, weights=weights), np.tile(weights, 2) / 50
         solution = problem.solve(loss, self.alpha, stiffness, start, *limits)
         return problem.in_features(solution, rank)
 
     def _solve(
         self,
-        setting: Setting,
+        context: FitContext,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
         start: Array | None,
@@ -113,7 +113,7 @@ class LSML(PairLearner):
         limits: Limits,
     ) -> Solution:
         return self._solve_listed(
-            setting, *_matched(similar, dissimilar), start, n_components, limits
+            context, *_matched(similar, dissimilar), start, n_components, limits
         )
 
     def fit_quadruplets(
@@ -139,11 +139,11 @@ class LSML(PairLearner):
                 "quadruplets", X, quadruplets, 4, sample_weight
             )
             start = self.components_ if self._starts_warm() else None
-            with open_setting(self, X, self.prior, None) as setting:
+            with open_context(self, X, self.prior, None) as context:
                 solution = self._solve_listed(
-                    setting, listed, weights, start, n_components, self._limits
+                    context, listed, weights, start, n_components, self._limits
                 )
-            self._finish(solution, setting.history, 0)
+            self._finish(solution, context.history, 0)
         return self
 
     def fit_triplets(

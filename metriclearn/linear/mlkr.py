@@ -9,7 +9,7 @@ from sklearn.utils import check_X_y
 from metriclearn._linalg import content_keys, take_rows
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import unchanged_on_error
-from metriclearn.linear._setting import open_setting
+from metriclearn.linear._fit_context import open_context
 from metriclearn.linear._soft_neighbors import SoftNeighborLearner
 
 
@@ -45,6 +45,6 @@ class MLKR(SoftNeighborLearner):
                 )
             order = np.lexsort((target, content_keys(X)))  # shuffling must not change the result
             target = target[order] / np.abs(target.astype(np.float64)).max()
-            with open_setting(self, take_rows(X, order), self.prior, target) as setting:
-                self._solve(setting, (target - target.mean()) / target.std(), True, n_components)
+            with open_context(self, take_rows(X, order), self.prior, target) as context:
+                self._solve(context, (target - target.mean()) / target.std(), True, n_components)
         return self

@@ -4,10 +4,10 @@ from typing import Any
 
 from metriclearn._typing import Array
 from metriclearn._validation import check_flag, check_number, check_option
+from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Options
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._setting import Setting
 from metriclearn.solvers.solution import Solution
 
 SOLVERS = ("auto", "projected_gradient", "cvxpy")
@@ -135,7 +135,7 @@ class MMC(PairLearner):
 
     def _solve(
         self,
-        setting: Setting,
+        context: FitContext,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
         start: Array | None,
@@ -144,5 +144,5 @@ class MMC(PairLearner):
     ) -> Solution:
         kind = DiagonalProblem if self.diagonal else FullProblem
         options = Options(float(self.alpha), bool(self.squared), self.solver, *limits)
-        problem = kind(setting.X, setting.scales, similar, dissimilar, options, setting.workers)
-        return problem.solve(start, n_components, setting.history)
+        problem = kind(context.X, context.scales, similar, dissimilar, options, context.workers)
+        return problem.solve(start, n_components, context.history)

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import unchanged_on_error
-from metriclearn.linear._setting import in_class_order, open_setting
+from metriclearn.linear._fit_context import in_class_order, open_context
 from metriclearn.linear._soft_neighbors import SoftNeighborLearner
 
 
@@ -45,6 +45,6 @@ class NCA(SoftNeighborLearner):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
             X, classes = in_class_order(X, y)
-            with open_setting(self, X, self.prior, classes) as setting:
-                self._solve(setting, classes.of_each_row()[:, 0], False, n_components)
+            with open_context(self, X, self.prior, classes) as context:
+                self._solve(context, classes.of_each_row()[:, 0], False, n_components)
         return self

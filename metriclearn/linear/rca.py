@@ -24,8 +24,8 @@ from metriclearn.constraints._classes import (
     order_by_content,
 )
 from metriclearn.distances._scatter import within_scatter
+from metriclearn.linear._fit_context import in_class_order, open_context
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._setting import in_class_order, open_setting
 from metriclearn.linear._whitening import shrunk_whitener
 
 
@@ -73,9 +73,9 @@ class RCA(LinearLearner):
     def _whiten(
         self, X: Samples, chunks: ClassRanges, are_classes: bool, n_components: int
     ) -> None:
-        with open_setting(self, X, self.prior, chunks if are_classes else None) as setting:
-            frame = setting.frame()
-            within = within_scatter(frame.rows, chunks.bounds, setting.workers)
+        with open_context(self, X, self.prior, chunks if are_classes else None) as context:
+            frame = context.frame()
+            within = within_scatter(frame.rows, chunks.bounds, context.workers)
             within /= chunks.sizes[chunks.sizes > 1].sum()
             factor = shrunk_whitener(within, self.shrinkage, frame.covariance).T
             self.components_ = frame.components(factor, n_components)

@@ -23,10 +23,15 @@ from metriclearn.constraints._targets import check_class_sizes
 from metriclearn.distances._neighbors import search_neighbors
 from metriclearn.distances._points import make_points
 from metriclearn.distances._scatter import differences, pair_scatter
-from metriclearn.linear._frame import Frame
+from metriclearn.linear._fit_context import (
+    FitContext,
+    distinct_constraints,
+    in_class_order,
+    open_context,
+)
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._setting import Setting, distinct_constraints, in_class_order, open_setting
 from metriclearn.linear._whitening import whiten
+from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.basis_margin import BasisMargin
 from metriclearn.objectives.hinge import ListedHinge
 from metriclearn.solvers.non_negative import minimise_non_negative
@@ -154,10 +159,10 @@ class SCML(IterativeLearner):
             X, n_components = self._validate_training_samples(X)
             X, classes = in_class_order(X, y)
             check_class_sizes(classes, self.n_neighbors)
-            with open_setting(self, X, self.prior, classes) as setting:
-                frame, counts = setting.frame(), (self.n_neighbors, self.n_impostors)
-                triplets = nearest_triplets(frame.rows, classes, *counts, setting.workers)
-                self._solve(setting, frame, triplets, np.ones(len(triplets)), n_components)
+            with open_context(self, X, self.prior, classes) as context:
+                frame, counts = context.frame(), (self.n_neighbors, self.n_impostors)
+                triplets = nearest_triplets(frame.rows, classes, *counts, context.workers)
+                self._solve(context, frame, triplets, np.ones(len(triplets)), n_components)
         return self
 
     def fit_triplets(
@@ -168,12 +173,17 @@ class SCML(IterativeLearner):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
             X, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
-            with open_setting(self, X, self.prior, None) as setting:
-                self._solve(setting, setting.frame(), listed, weights, n_components)
+            with open_context(self, X, self.prior, None) as context:
+                self._solve(context, context.frame(), listed, weights, n_components)
         return self
 
     def _solve(
-        self, setting: Setting, frame: Frame, triplets: Array, weights: Array, n_components: int
+        self,
+        context: FitContext,
+        frame: WorkingBasis,
+        triplets: Array,
+        weights: Array,
+        n_components: int,
     ) -> None:
         last = (self.basis_, self.weights_) if self._starts_warm() else None
         if self.basis is None:
@@ -181,7 +191,7 @@ class SCML(IterativeLearner):
                 self.n_basis or 2 * frame.n_dims + 20,
                 make_generator(self.random_state),
             )
-            basis = _discriminants(frame.rows, triplets, n_basis, generator, setting.workers)
+            basis = _discriminants(frame.rows, triplets, n_basis, generator, context.workers)
             self.basis_ = frame.to_features(basis)
         else:
             self.basis_ = check_array(self.basis, dtype=np.float64, copy=True, input_name="basis")
@@ -191,15 +201,15 @@ class SCML(IterativeLearner):
                 )
             basis = frame.from_features(self.basis_)
         # In these units a weight costs 1, and the objective is the stated one.
-        points = make_points(frame.rows, np.eye(frame.n_dims), setting.workers)
+        points = make_points(frame.rows, np.eye(frame.n_dims), context.workers)
         hinge = ListedHinge(points, triplets, weights / weights.sum(), 1.0)
         objective = BasisMargin(hinge, basis / np.sqrt(self.beta))
         spreads = squared_norms(dense(differences(frame.rows, triplets[:500, :2]) @ basis.T))
         start = np.full(len(basis), 2 * self.beta / (spreads.mean() or 1))
         if last is not None and np.array_equal(last[0], self.basis_):
             start = last[1] * self.beta
-        solution = minimise_non_negative(objective, start, self.tol, self.max_iter, setting.history)
-        setting.history.end_pass(solution.n_iter)
+        solution = minimise_non_negative(objective, start, self.tol, self.max_iter, context.history)
+        context.history.end_pass(solution.n_iter)
         if not solution.factor.any():
             raise ValueError(
                 f"No direction is worth beta={self.beta} on these triplets. Lower beta, or check "
@@ -208,4 +218,4 @@ class SCML(IterativeLearner):
         self.weights_ = solution.factor / self.beta
         factor, is_cut = frame.leading_rows(objective.factor(solution.factor), n_components)
         solution = replace(solution, gap=np.nan) if is_cut else solution
-        self._store(frame.components(factor, n_components), solution, setting.history)
+        self._store(frame.components(factor, n_components), solution, context.history)

@@ -12,10 +12,10 @@ from metriclearn._linalg import cholesky, cholesky_inverse
 from metriclearn._typing import Array
 from metriclearn._validation import check_number
 from metriclearn.distances._scatter import pair_scatter
-from metriclearn.linear._frame import MOST_DIMENSIONS, Frame
+from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import check_prior, prior_factor
-from metriclearn.linear._setting import Setting
+from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 from metriclearn.objectives.sparse_precision import SparsePrecision
 from metriclearn.solvers.descent import descend
 from metriclearn.solvers.projected_gradient import ProjectedGradient
@@ -110,22 +110,22 @@ class SDML(PairLearner):
 
     def _solve(
         self,
-        setting: Setting,
+        context: FitContext,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
         start: Array | None,
         n_components: int,
         limits: Limits,
     ) -> Solution:
-        if setting.X.shape[1] > MOST_DIMENSIONS:
+        if context.X.shape[1] > MOST_DIMENSIONS:
             raise ValueError(
-                f"SDML takes at most {MOST_DIMENSIONS:,} features, not {setting.X.shape[1]:,}. "
+                f"SDML takes at most {MOST_DIMENSIONS:,} features, not {context.X.shape[1]:,}. "
                 "Select features first, or reduce them with PCA."
             )
         # Sparsity belongs to the features, so they are not rotated into the rows' span.
-        frame = Frame(setting.X, setting.scales, setting.workers, reduce=False)
+        frame = WorkingBasis(context.X, context.scales, context.workers, reduce=False)
         scatters = (
-            pair_scatter(frame.rows, *kind, setting.workers) for kind in (similar, dissimilar)
+            pair_scatter(frame.rows, *kind, context.workers) for kind in (similar, dissimilar)
         )
         objective = SparsePrecision(costs := self._costs(*scatters), self.sparsity)
         starts = [np.zeros_like(costs), -costs]
@@ -134,8 +134,8 @@ class SDML(PairLearner):
             if (upper := cholesky(factor.T @ factor)) is not None:
                 starts.append(cholesky_inverse(upper) - costs)
         first = min((objective.proximal_point(guess, 0) for guess in starts), key=lambda p: p.value)
-        solution = descend(objective, ProjectedGradient(objective), first, *limits, setting.history)
-        setting.history.end_pass(solution.n_iter)
+        solution = descend(objective, ProjectedGradient(objective), first, *limits, context.history)
+        context.history.end_pass(solution.n_iter)
         factor, is_cut = frame.leading_rows(solution.factor, n_components)
         gap = np.nan if is_cut else solution.gap
         return replace(solution, factor=frame.components(factor, n_components), gap=gap)

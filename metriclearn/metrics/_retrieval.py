@@ -9,9 +9,9 @@ from metriclearn._linalg import dense
 from metriclearn._threads import row_blocks, start_workers
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, read_labels
+from metriclearn.distances._flat_index import FlatIndex
 from metriclearn.distances._inputs import check_operands
 from metriclearn.distances._neighbors import nearest_first, own_rows
-from metriclearn.distances._sieve import Sieve
 
 # The references, and their labels.
 References = tuple[ArrayLike, ArrayLike] | None
@@ -40,18 +40,18 @@ def _mean_over_queries(
     if len(counted) == 0:
         raise ValueError("No query has a reference of its own class, so none can be scored.")
     k = min(depth or n_relevant.max(), len(searched) - (references is None))
-    sieve = Sieve(searched)
+    flat_index = FlatIndex(searched)
 
     def add_up(block: slice) -> float:
         rows = counted[block]
-        matches = sieve.search(queries[rows], np.full(len(rows), np.inf), k, skipped[rows])
+        matches = flat_index.search(queries[rows], np.full(len(rows), np.inf), k, skipped[rows])
         hits = labels[nearest_first(matches.distances, matches.indices, k)[1]] == codes[rows, None]
         if depth is None:
             hits &= np.arange(k) < n_relevant[rows, None]
         return float(score(hits, n_relevant[rows]).sum())
 
     with start_workers(n_jobs) as workers:
-        blocks = row_blocks(len(counted), sieve.query_block(4 * k))
+        blocks = row_blocks(len(counted), flat_index.query_block(4 * k))
         return sum(workers.map(add_up, blocks)) / len(counted)
 
 

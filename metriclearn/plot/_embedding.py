@@ -12,7 +12,7 @@ from metriclearn._linalg import dense
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import read_labels
 from metriclearn.plot._display import Display
-from metriclearn.verification._models import encode
+from metriclearn.verification._models import embed
 
 MOST_CLASSES_IN_LEGEND = 12
 
@@ -48,7 +48,7 @@ class EmbeddingDisplay(Display):
     @classmethod
     def from_estimator(cls, model: Any, X: SamplesLike, y: ArrayLike, *, ax: Any = None) -> Self:
         """Plot a fitted model. Strings and files have no "before", and take one axes, not two."""
-        after, rows = _plane(encode(model, X)), _raw_rows(X)
+        after, rows = _plane(embed(model, X)), _raw_rows(X)
         return cls(None if rows is None else _plane(rows), after, y).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from metriclearn._pictures import channels_first, decode, is_encoded
+from metriclearn._images import channels_first, decode, is_encoded
 from metriclearn._typing import Array
 from metriclearn.distances import nearest_neighbors
 from metriclearn.plot._display import Display
-from metriclearn.verification._models import encode
+from metriclearn.verification._models import embed
 
 MOST_PICTURES = 400
 
@@ -56,7 +56,7 @@ class MatchesDisplay(Display):
         if len(queries) * (k + 1) > MOST_PICTURES:
             raise ValueError(f"A figure holds {MOST_PICTURES} pictures. Pass fewer queries.")
         distances, nearest = nearest_neighbors(
-            encode(model, references, True), encode(model, queries), k
+            embed(model, references, True), embed(model, queries), k
         )
         queries, references = (
             np.asarray(X) if hasattr(X, "shape") else X for X in (queries, references)

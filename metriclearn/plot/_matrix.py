@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from metriclearn._linalg import dense
 from metriclearn._typing import Array, SamplesLike
 from metriclearn.plot._display import Display
-from metriclearn.verification._models import encode, steps_of
+from metriclearn.verification._models import embed, steps_of
 
 MOST_NAMES = 40
 
@@ -52,7 +52,7 @@ class MatrixDisplay(Display):
         if X is not None:
             for step in earlier:
                 X = step.transform(X)
-            deviations = encode(None, dense(X)).std(axis=0)
+            deviations = embed(None, dense(X)).std(axis=0)
             matrix = matrix * np.outer(deviations, deviations)
         return cls(matrix, names).plot(ax)
 

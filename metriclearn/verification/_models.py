@@ -34,7 +34,7 @@ def has_two_domains(model: Any) -> bool:
     return any(getattr(step, "_has_two_domains", False) for step in steps_of(model))
 
 
-def encode(model: Any, X: Any, second_domain: bool = False) -> Array:
+def embed(model: Any, X: Any, second_domain: bool = False) -> Array:
     """``model=None`` takes X as encodings."""
     for step in steps_of(model):
         is_second = second_domain and isinstance(step, MetricLearner) and step._has_two_domains

@@ -11,8 +11,8 @@ from metriclearn._threads import row_blocks, start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_count, check_number
 from metriclearn.metrics._verification import threshold_against, warn_if_too_few
-from metriclearn.verification._models import check_model, encode
-from metriclearn.verification._roster import Roster
+from metriclearn.verification._id_map import IdMap
+from metriclearn.verification._models import check_model, embed
 
 
 def _check_ids(ids: Any, n_samples: int | None = None) -> Array:
@@ -58,7 +58,7 @@ class Gallery:
     ) -> None:
         check_model("model", model)
         self.model, self.threshold, self.n_jobs = model, threshold, n_jobs
-        self._roster, self._lock = Roster(), threading.Lock()
+        self._id_map, self._lock = IdMap(), threading.Lock()
         self._calibrated_size: int | None = None
 
     @property
@@ -74,23 +74,23 @@ class Gallery:
     @property
     def identities(self) -> list[Any]:
         """Each enrolled id once, in the order of enrolment."""
-        return list(dict.fromkeys(name for _, ids in self._roster.contents() for name in ids))
+        return list(dict.fromkeys(name for _, ids in self._id_map.contents() for name in ids))
 
     def __len__(self) -> int:
-        return len(self._roster)
+        return len(self._id_map)
 
     def __repr__(self) -> str:
         return f"Gallery({len(self):,} encodings, threshold={self.threshold})"
 
     def __getstate__(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in ("model", "threshold", "n_jobs")}
-        contents = [(rows, ids.tolist()) for rows, ids in self._roster.contents()]
+        contents = [(rows, ids.tolist()) for rows, ids in self._id_map.contents()]
         return settings | {"calibrated_size": self._calibrated_size, "contents": contents}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Gallery.__init__(self, state["model"], threshold=state["threshold"], n_jobs=state["n_jobs"])
         for rows, ids in state["contents"]:
-            self._roster = self._roster.plus(encode(None, rows), _check_ids(ids, len(rows)))
+            self._id_map = self._id_map.plus(embed(None, rows), _check_ids(ids, len(rows)))
         self._calibrated_size = state["calibrated_size"]
 
     def enroll(self, X: SamplesLike, ids: Any) -> Self:
@@ -98,10 +98,10 @@ class Gallery:
 
         An id is a string or a number, and may be enrolled any number of times.
         """
-        encodings = encode(self.model, X, second_domain=True)
+        encodings = embed(self.model, X, second_domain=True)
         names = _check_ids(ids, len(encodings))
         with self._lock:
-            before, self._roster = len(self), self._roster.plus(encodings, names)
+            before, self._id_map = len(self), self._id_map.plus(encodings, names)
         if self._calibrated_size and before <= 2 * self._calibrated_size < len(self):
             warnings.warn(
                 "The gallery has doubled since it was calibrated, which raises its false-accept "
@@ -114,9 +114,9 @@ class Gallery:
         """Erase every encoding of one id or several. An unknown id is an error."""
         names = _check_ids(ids)
         with self._lock:
-            if unknown := set(names) - set(self._roster.encodings_of(names)):
+            if unknown := set(names) - set(self._id_map.encodings_of(names)):
                 raise ValueError(f"{unknown.pop()!r} is not enrolled, so nothing was removed.")
-            self._roster = self._roster.without(names)
+            self._id_map = self._id_map.without(names)
         return self
 
     def search(self, X: SamplesLike, k: int = 5) -> tuple[Array, Array]:
@@ -130,9 +130,9 @@ class Gallery:
             In rising order. Ties go to the earlier enrolment.
         """
         check_count("k", k)
-        encodings = encode(self.model, X)
+        encodings = embed(self.model, X)
         with start_workers(self.n_jobs) as workers:
-            return self._roster.search(encodings, k, workers)
+            return self._id_map.search(encodings, k, workers)
 
     def identify(self, X: SamplesLike) -> Array:
         """Return each sample's nearest id, or None for a stranger, as an array of objects.
@@ -151,12 +151,12 @@ class Gallery:
 
         A claim to an id that is not enrolled is False.
         """
-        roster, threshold = self._roster, self.threshold
+        id_map, threshold = self._id_map, self.threshold
         if threshold is None:
             raise ValueError("verify needs a threshold. Call calibrate, or set threshold.")
-        encodings = roster.conform(encode(self.model, X))
+        encodings = id_map.conform(embed(self.model, X))
         claims = _check_ids(ids, len(encodings))
-        stored = {name: np.array(rows, float) for name, rows in roster.encodings_of(claims).items()}
+        stored = {name: np.array(rows, float) for name, rows in id_map.encodings_of(claims).items()}
         return np.array(
             [
                 claim in stored and np.linalg.norm(stored[claim] - row, axis=1).min() <= threshold
@@ -179,12 +179,12 @@ class Gallery:
         false_accept_rate : float, default=0.01
         """
         check_number("false_accept_rate", false_accept_rate, high=1)
-        roster, encodings = self._roster, encode(self.model, X)
+        id_map, encodings = self._id_map, embed(self.model, X)
         names = _check_ids(ids, len(encodings))
-        k, nearest_others = 1 + max(map(len, roster.encodings_of(names).values()), default=0), []
+        k, nearest_others = 1 + max(map(len, id_map.encodings_of(names).values()), default=0), []
         with start_workers(self.n_jobs) as workers:
             for block in row_blocks(len(names), BLOCK_ENTRIES // k):
-                found, distances = roster.search(encodings[block], k, workers)
+                found, distances = id_map.search(encodings[block], k, workers)
                 is_other = found != names[block, None]
                 nearest_others.append(distances.min(axis=1, where=is_other, initial=np.inf))
         impostors = np.concatenate(nearest_others)
@@ -193,5 +193,5 @@ class Gallery:
             raise ValueError("No sample could be mistaken for another id. Enrol identities first.")
         warn_if_too_few(len(impostors), false_accept_rate)
         self.threshold = threshold_against(impostors, false_accept_rate)
-        self._calibrated_size = len(roster)
+        self._calibrated_size = len(id_map)
         return self

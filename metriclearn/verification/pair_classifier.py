@@ -24,7 +24,7 @@ from metriclearn._validation import (
 )
 from metriclearn.constraints._classes import linked_groups
 from metriclearn.metrics._verification import OperatingPoints, warn_if_too_few
-from metriclearn.verification._models import check_model, dissimilarities, encode, has_two_domains
+from metriclearn.verification._models import check_model, dissimilarities, embed, has_two_domains
 from metriclearn.verification._pairs import (
     distinct_samples,
     hold_out_pairs,
@@ -215,7 +215,7 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _measure(self, first: Any, second: Any) -> Array:
-        encodings = encode(self.learner_, first), encode(self.learner_, second, True)
+        encodings = embed(self.learner_, first), embed(self.learner_, second, True)
         return dissimilarities(self.learner_, *encodings)
 
     def pair_distances(self, pairs: Any) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from metriclearn._pictures import channels_first, decode, is_encoded
+from metriclearn._images import channels_first, decode, is_encoded
 from metriclearn._typing import Array
 from metriclearn.deep._readers.samples import DatasetField, Source, check_finite, spread_rows
 

@@ -33,7 +33,7 @@ def read_only(array: Array) -> Array:
     return view
 
 
-class Sieve:
+class FlatIndex:
     """Rules references out by a lower bound on their distance, and measures the others exactly.
 
     The bound is the distance in the first ``n_leading`` columns, less the worst rounding error

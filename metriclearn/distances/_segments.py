@@ -9,10 +9,10 @@ from metriclearn._kernels.search import nearest_within
 from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array
+from metriclearn.distances._flat_index import TILE_WIDTH, Matches, read_only
 from metriclearn.distances._neighbors import nearest_first
-from metriclearn.distances._sieve import TILE_WIDTH, Matches, read_only
 
-_SHELF_ENTRIES = 2**21
+_SEGMENT_ENTRIES = 2**21
 
 
 def _rounding(rows: Array) -> float:
@@ -24,10 +24,10 @@ def _half_norms(rows: Array) -> Array:
     return squared_norms(rows.astype(np.float64)) * (0.5 - _rounding(rows))
 
 
-class Shelf(NamedTuple):
+class Segment(NamedTuple):
     """The first ``size`` rows of ``space`` are filled, each followed by -‖row‖² / 2.
 
-    Filled rows never change, so a search can go on while a later Shelf fills the same space.
+    Filled rows never change, so a search can go on while a later Segment fills the same space.
     """
 
     space: Array
@@ -35,7 +35,7 @@ class Shelf(NamedTuple):
 
     @classmethod
     def empty_for(cls, rows: Array) -> Self:
-        n_tiles = max(1, _SHELF_ENTRIES // (TILE_WIDTH * rows.shape[1]))
+        n_tiles = max(1, _SEGMENT_ENTRIES // (TILE_WIDTH * rows.shape[1]))
         return cls(np.zeros((n_tiles * TILE_WIDTH, rows.shape[1] + 1), rows.dtype), 0)
 
     @property
@@ -46,13 +46,13 @@ class Shelf(NamedTuple):
     def room(self) -> int:
         return len(self.space) - self.size
 
-    def extended(self, rows: Array) -> "Shelf":
+    def extended(self, rows: Array) -> "Segment":
         added = self.space[self.size : self.size + len(rows)]
         added[:, :-1], added[:, -1] = rows, -_half_norms(rows)
-        return Shelf(self.space, self.size + len(rows))
+        return Segment(self.space, self.size + len(rows))
 
 
-def _search_group(shelves: Sequence[Shelf], first: int, queries: Array, k: int) -> Matches:
+def _search_group(segments: Sequence[Segment], first: int, queries: Array, k: int) -> Matches:
     n_queries, n_columns = queries.shape
     probes = np.ones((n_queries, n_columns + 1), queries.dtype)
     probes[:, :-1] = queries
@@ -60,7 +60,7 @@ def _search_group(shelves: Sequence[Shelf], first: int, queries: Array, k: int) 
     matches = Matches.empty(np.full(n_queries, np.inf), k)
     matches.distances[:] = np.inf
     scores = np.empty((n_queries, TILE_WIDTH), queries.dtype)
-    for space, size in shelves:
+    for space, size in segments:
         tiles = space.reshape(-1, TILE_WIDTH, n_columns + 1)[: -(-size // TILE_WIDTH)]
         bound = probes, tiles, True, half_norms, 0.5 + _rounding(queries)
         skipped = np.zeros((n_queries, 2), np.int64)
@@ -71,20 +71,20 @@ def _search_group(shelves: Sequence[Shelf], first: int, queries: Array, k: int) 
     return matches
 
 
-def search_shelves(
-    shelves: Sequence[Shelf], queries: Array, k: int, workers: Workers
+def search_segments(
+    segments: Sequence[Segment], queries: Array, k: int, workers: Workers
 ) -> tuple[Array, Array]:
     """Squared distances and positions of the k nearest rows. Queries must have the rows' dtype."""
-    firsts = np.cumsum([0, *(shelf.size for shelf in shelves)]).tolist()
+    firsts = np.cumsum([0, *(segment.size for segment in segments)]).tolist()
     blocks = row_blocks(len(queries), max(1, min(256, BLOCK_ENTRIES // k)))
-    # Threads share the shelves, which also speeds up a single query.
-    groups = row_blocks(len(shelves), min(16, -(-len(shelves) // workers.n_threads)))
+    # Threads share the segments, which also speeds up a single query.
+    groups = row_blocks(len(segments), min(16, -(-len(segments) // workers.n_threads)))
     squares, positions = np.empty((len(queries), k)), np.empty((len(queries), k), np.intp)
     for wave in row_blocks(len(blocks), 2 * workers.n_threads):
         tasks = [(group, block) for block in blocks[wave] for group in groups]
         found = workers.map(
             lambda task: _search_group(
-                shelves[task[0]], firsts[task[0].start], queries[task[1]], k
+                segments[task[0]], firsts[task[0].start], queries[task[1]], k
             ),
             tasks,
         )

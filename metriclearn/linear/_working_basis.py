@@ -22,7 +22,7 @@ def check_dimensions(X: Samples) -> None:
         )
 
 
-class Frame:
+class WorkingBasis:
     """Features times ``scales``, without those of scale 0, and centred unless they are sparse.
 
     With more features than rows, the coordinates are instead an orthonormal basis of the rows'

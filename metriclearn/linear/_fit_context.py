@@ -14,12 +14,12 @@ from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_indices, check_weights, encode_labels
 from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
 from metriclearn.constraints._sampling import NO_TWO_ALIKE
-from metriclearn.linear._frame import Frame
 from metriclearn.linear._prior import prior_scales
+from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.solvers.solution import History
 
 
-class Setting(NamedTuple):
+class FitContext(NamedTuple):
     """The training rows, and the factor for each feature under which the prior is Euclidean."""
 
     X: Samples
@@ -27,14 +27,14 @@ class Setting(NamedTuple):
     workers: Workers
     history: History
 
-    def frame(self) -> Frame:
-        return Frame(self.X, self.scales, self.workers)
+    def frame(self) -> WorkingBasis:
+        return WorkingBasis(self.X, self.scales, self.workers)
 
 
 @contextmanager
-def open_setting(
+def open_context(
     learner: Any, X: Samples, prior: Any, known: ClassRanges | Array | None
-) -> Iterator[Setting]:
+) -> Iterator[FitContext]:
     """Start the learner's threads and progress bar, and set its ``prior_``."""
     title, verbose = type(learner).__name__, getattr(learner, "verbose", False)
     with start_workers(learner.n_jobs) as workers, progress_bar(title, verbose) as show:
@@ -43,7 +43,7 @@ def open_setting(
             scales, learner.prior_ = prior_scales(X, prior, known, workers)
         else:
             scales, learner.prior_ = np.ones(X.shape[1]), "matrix"
-        yield Setting(X, scales, workers, history)
+        yield FitContext(X, scales, workers, history)
 
 
 def in_class_order(X: Samples, y: ArrayLike) -> tuple[Samples, ClassRanges]:
