@@ -38,8 +38,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
     _has_two_domains = False
     _learns_from_classes = True
-    # Private attributes that a saved file keeps, beside those that end in an underscore.
-    _saved_privately: tuple[str, ...] = ()
+    # What a saved file keeps. Each subclass lists only what it adds, and "?" marks the optional.
+    _stored: tuple[str, ...] = ("n_features_in_?", "feature_names_in_?")
 
     def _embed(self, X: SamplesLike) -> Array:
         """``transform``, untouched by ``set_output``."""
@@ -128,6 +128,8 @@ def _map_block(rows: Samples, components: Array) -> Array:
 class LinearLearner(MetricLearner):
     """A learner whose ``transform`` is ``X @ components_.T``."""
 
+    _stored: tuple[str, ...] = ("n_features_in_", "components_", "prior_")
+
     components_: Array
     n_components: int | None
     n_features_in_: int
@@ -205,6 +207,8 @@ class LinearLearner(MetricLearner):
 
 class IterativeLearner(LinearLearner):
     """A linear learner that iterates to a proven gap, or if it is not convex to a local minimum."""
+
+    _stored: tuple[str, ...] = ("objective_", "duality_gap_", "converged_", "n_iter_", "history_")
 
     tol: float
     max_iter: int

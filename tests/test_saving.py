@@ -116,9 +116,10 @@ def model_of(name):
     [
         (b"", "cut short"),
         (forged(model_of("LMNN"))[:-1], "cut short"),
+        (forged(model_of("LMNN")), "lacks the field"),
         (forged(model_of("LMNN")).replace(b"LMNN", b"ITML"), "checksum"),
         (pickle.dumps(LMNN()), "not a metriclearn file"),
-        (forged(model_of("LMNN"), version=2), "newer"),
+        (forged(model_of("LMNN"), version=_container.VERSION + 1), "Upgrade metriclearn"),
         (forged(model_of("os.system")), "does not know"),
         (forged(model_of("Gallery")), "no valid model"),
         (
@@ -141,8 +142,9 @@ def test_each_fault_is_named(tmp_path, content, message):
 
 
 def test_a_network_larger_than_its_weights_is_refused_before_it_is_built(tmp_path):
-    root, arrays = _container.read_container(FIXTURES / "cnn.mlearn")
-    root["model"]["state"]["towers"][0]["dict"]["blueprint"]["dict"]["width"] = 10**6
+    save(load(FIXTURES / "cnn.mlearn"), tmp_path / "model")
+    _, root, arrays = _container.read_container(tmp_path / "model")
+    root["model"]["state"]["_towers"][0]["dict"]["config"]["dict"]["width"] = 10**6
     _container.write_container(tmp_path / "model", root, arrays)
     with pytest.raises(ValueError, match="do not fit"):
         load(tmp_path / "model")

@@ -35,6 +35,7 @@ from metriclearn.deep._checkpoints import read_checkpoint
 from metriclearn.deep._devices import copy_on, encode, seeded
 from metriclearn.deep._readers.pictures import PictureReader
 from metriclearn.deep._readers.samples import Source
+from metriclearn.deep._saving import export_state, restore_state
 from metriclearn.deep._supervision import Criterion, Labels, Supervision
 from metriclearn.deep._team import Team
 from metriclearn.deep._towers import (
@@ -70,6 +71,13 @@ def check_network(name: str, network: Any) -> None:
 
 
 class BaseSiamese(MetricLearner):
+    _stored: tuple[str, ...] = (
+        *("_towers", "head_"),
+        *("history_", "n_iter_", "n_steps_", "best_validation_score_"),
+    )
+    _transient = ("network_",)
+    _export_state, _restore_state = export_state, restore_state
+
     def __init__(
         self,
         network: Any = "auto",

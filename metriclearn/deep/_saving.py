@@ -1,6 +1,7 @@
 """Fitted networks as plain values and arrays, and back."""
 
 import copy
+import dataclasses
 import json
 import tempfile
 import warnings
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from metriclearn._optional import require
+from metriclearn._schema import check_fields
 from metriclearn._typing import Array
 from metriclearn.deep._devices import seeded
 from metriclearn.deep._readers.pictures import PictureReader
@@ -32,7 +34,7 @@ from metriclearn.deep.pretrained import (
 _READERS: dict[str, Any] = {
     "table": TableReader,
     "plain": PlainReader,
-    "pictures": PictureReader,
+    "images": PictureReader,
     "text": TextReader,
     "sequence": SequenceReader,
     "tokenizer": TokenizingReader,
@@ -57,8 +59,18 @@ def _inert(settings: Any) -> Any:
     }
 
 
+def _fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _record_from(kind: Any, fields: dict[str, Any]) -> Any:
+    """Build a reader or a config from exactly its fields, so that none takes a default."""
+    check_fields(kind.__name__, fields, [field.name for field in dataclasses.fields(kind)])
+    return kind(**fields)
+
+
 def _export_tower(tower: Tower) -> dict[str, Any]:
-    fields = dict(vars(tower.reader))
+    fields = _fields_of(tower.reader)
     kind = next(name for name, reader in _READERS.items() if isinstance(tower.reader, reader))
     if kind == "tokenizer":
         tokenizer = fields["preprocessor"]
@@ -67,15 +79,16 @@ def _export_tower(tower: Tower) -> dict[str, Any]:
     elif kind == "image_processor":
         fields["preprocessor"] = fields["preprocessor"].to_json_string()
     body = tower.encoder.body
+    pretrained = body.model.config.to_json_string(False) if isinstance(body, Backbone) else None
     return {
         "reader": (kind, fields),
-        "blueprint": vars(tower.blueprint),
-        "config": body.model.config.to_json_string(False) if isinstance(body, Backbone) else None,
+        "config": _fields_of(tower.blueprint),
+        "pretrained_config": pretrained,
         "weights": _weights(tower.encoder),
     }
 
 
-def export(
+def export_state(
     model: Any, parameters: dict[str, Any], state: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     if callable(augment := parameters.get("augment")) and type(augment) is not Augmentation:
@@ -85,10 +98,10 @@ def export(
             stacklevel=2,
         )
         parameters["augment"] = False
-    if state.pop("network_", None) is not None:
-        head = state.pop("head_")
-        state["head"] = head and {"kind": head.kind, "weights": _weights(head)}
-        state["towers"] = [_export_tower(tower) for tower in model._towers]
+    if state:
+        head = state["head_"]
+        state["head_"] = head and {"kind": head.kind, "weights": _weights(head)}
+        state["_towers"] = [_export_tower(tower) for tower in model._towers]
     return parameters, state
 
 
@@ -117,17 +130,19 @@ def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
             text = json.dumps(_inert(json.loads(fields["preprocessor"])))
             Path(folder, "preprocessor_config.json").write_text(text)
             fields["preprocessor"] = load_preprocessor(folder, for_pictures=True)
-    return _READERS[kind](**fields)
+    return _record_from(_READERS[kind], fields)
 
 
 def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
-    reader, blueprint = _restore_reader(*saved["reader"]), Blueprint(**saved["blueprint"])
+    check_fields("tower", saved, ["reader", "config", "pretrained_config", "weights"])
+    reader, blueprint = _restore_reader(*saved["reader"]), _record_from(Blueprint, saved["config"])
 
     def build() -> nn.Module:
         body = copy.deepcopy(network).cpu().float() if blueprint.kind == "module" else None
         if blueprint.kind == "pretrained":
             transformers = require("transformers", "pretrained")
-            config = transformers.AutoConfig.for_model(**_inert(json.loads(saved["config"])))
+            settings = _inert(json.loads(saved["pretrained_config"]))
+            config = transformers.AutoConfig.for_model(**settings)
             model = transformers.AutoModel.from_config(config, trust_remote_code=False)
             body = Backbone(model.float().requires_grad_(not blueprint.frozen))
         return assemble(blueprint, reader, body)
@@ -135,16 +150,19 @@ def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
     return Tower(reader, blueprint, _filled(build, saved["weights"]))
 
 
-def restore(model: Any, state: dict[str, Any]) -> None:
+def restore_state(model: Any, state: dict[str, Any]) -> None:
+    vars(model).update(state)
     second = getattr(model, "network_b", None)
     networks = model.network, model.network if second is None else second
-    towers = list(map(_restore_tower, state["towers"], networks))
+    towers = list(map(_restore_tower, state["_towers"], networks))
     if getattr(model, "shared_", False):
         twin = towers[1].encoder
         for name, weight in towers[0].encoder.named_parameters(remove_duplicate=False):
             owner, _, attribute = name.rpartition(".")
             setattr(twin.get_submodule(owner), attribute, weight)
-    head, width = state["head"], towers[0].blueprint.n_components
+    head, width = state["head_"], towers[0].blueprint.n_components
+    if head is not None:
+        check_fields("head", head, ["kind", "weights"])
     model._store(
         towers, head and _filled(lambda: VerificationLoss(width, head["kind"]), head["weights"])
     )

@@ -62,7 +62,7 @@ class CrossDomainSiamese(BaseSiamese):
     """
 
     _has_two_domains = True
-    _saved_privately = ("_columns",)
+    _stored = ("shared_", "aligned_", "_columns")
 
     def __init__(
         self,

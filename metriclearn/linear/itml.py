@@ -55,7 +55,7 @@ class ITML(PairLearner):
     """
 
     _needs_both_kinds = False
-    _saved_privately = ("_whole_matrix",)
+    _stored = ("bounds_", "_whole_matrix")
     _whole_matrix: Array | None
     _is_updating = False
 

@@ -36,7 +36,7 @@ SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
 class BaseLMNN(IterativeLearner):
     """What the transformer and the classifier share: the parameters, and learning from labels."""
 
-    _saved_privately: tuple[str, ...] = ("_earlier_passes",)
+    _stored: tuple[str, ...] = ("_earlier_passes",)
 
     def __init__(
         self,

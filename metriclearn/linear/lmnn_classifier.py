@@ -44,7 +44,7 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     True
     """
 
-    _saved_privately = ("_earlier_passes", "_points", "_class_sizes", "_reaches", "_loss_terms")
+    _stored = ("classes_", "_points", "_class_sizes", "_reaches", "_loss_terms")
 
     def __init__(
         self,

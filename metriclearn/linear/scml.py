@@ -113,6 +113,8 @@ class SCML(IterativeLearner):
     basis_: Array
     weights_: Array
 
+    _stored = ("basis_", "weights_")
+
     def __init__(
         self,
         n_neighbors: int = 3,

@@ -36,10 +36,10 @@ def load(path: str | PathLike, *, network: Any = None) -> Any:
     ValueError
         If the file is cut short, corrupted, of another kind or from a newer release.
     """
-    root, arrays = read_container(Path(path))
+    version, root, arrays = read_container(Path(path))
     modules = network if isinstance(network, list | tuple) else [] if network is None else [network]
     try:
-        return Decoder(arrays, list(modules)).decode(root)
+        return Decoder(version, arrays, list(modules)).decode(root)
     except (LookupError, TypeError, AttributeError, AssertionError, RuntimeError) as error:
         raise ValueError(
             f"{path} is corrupted: it describes no valid model ({error!r})."

@@ -1,93 +1,94 @@
-"""The classes that a file may hold, and what is kept of each."""
+"""The classes that a file may hold, and how a model is split into stored values and rebuilt."""
 
+import warnings
 from importlib import import_module
 from inspect import signature
 from typing import Any
 
-from sklearn import decomposition, preprocessing
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
-
 from metriclearn import linear
-from metriclearn.verification.gallery import Gallery
-from metriclearn.verification.pair_classifier import PairClassifier
+from metriclearn._schema import check_fields, declared_fields
+from metriclearn.persistence._migrations import Fields, migrate
 
-CLASSES: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        *(getattr(linear, name) for name in linear.__all__),
-        PairClassifier,
-        Gallery,
-        Pipeline,
-        FrozenEstimator,
-        preprocessing.MaxAbsScaler,
-        preprocessing.MinMaxScaler,
-        preprocessing.Normalizer,
-        preprocessing.QuantileTransformer,
-        preprocessing.RobustScaler,
-        preprocessing.StandardScaler,
-        decomposition.PCA,
-        decomposition.TruncatedSVD,
-    )
+# Each class, under the module that it is imported from when a file names it.
+_OWN = {
+    "metriclearn.linear": linear.__all__,
+    "metriclearn.deep": ["Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese"],
+    "metriclearn.verification.gallery": ["Gallery"],
+    "metriclearn.verification.pair_classifier": ["PairClassifier"],
 }
-DEEP_CLASSES = ("Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese")
+_SCIKIT_LEARN = {
+    "sklearn.decomposition": ["PCA", "TruncatedSVD"],
+    "sklearn.frozen": ["FrozenEstimator"],
+    "sklearn.pipeline": ["Pipeline"],
+    "sklearn.preprocessing": [
+        *("MaxAbsScaler", "MinMaxScaler", "RobustScaler", "StandardScaler"),
+        *("Normalizer", "QuantileTransformer"),
+    ],
+}
+MODULES = {name: module for module, names in (_OWN | _SCIKIT_LEARN).items() for name in names}
 
 
 def class_named(name: str) -> type:
-    if name in DEEP_CLASSES:
-        return getattr(import_module("metriclearn.deep"), name)
-    if name not in CLASSES:
+    if name not in MODULES:
         raise ValueError(
             f"The file holds a {name!r:.60}, which this release does not know. "
-            "It is from a newer metriclearn, or corrupted."
+            "It is corrupted, or from a newer release: upgrade metriclearn."
         )
-    return CLASSES[name]
+    return getattr(import_module(MODULES[name]), name)
 
 
 def is_savable(model: Any) -> bool:
     kind = type(model)
-    is_deep = kind.__name__ in DEEP_CLASSES and kind.__module__.startswith("metriclearn.deep")
-    return is_deep or CLASSES.get(kind.__name__) is kind
+    is_listed = kind.__name__ in MODULES and kind.__module__.startswith(MODULES[kind.__name__])
+    return is_listed and class_named(kind.__name__) is kind
 
 
-def _is_fitted_attribute(name: str) -> bool:
-    return name.endswith("_") and not name.startswith("_")
+def _fitted_attributes(attributes: Fields) -> Fields:
+    names = [name for name in attributes if name.endswith("_") and not name.startswith("_")]
+    return {name: attributes[name] for name in names}
 
 
-def take_apart(model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the parameters and the fitted state."""
-    if isinstance(model, Gallery):
-        return {}, model.__getstate__()
-    parameters = {name: getattr(model, name) for name in signature(type(model)).parameters}
-    if isinstance(model, Pipeline):
+def _check_state(kind: type, state: Fields) -> None:
+    """An unfitted model has no state, and a fitted one has all that its class requires."""
+    fields = declared_fields(kind)
+    required = [name for name, is_required in fields.items() if is_required and state]
+    check_fields(kind.__name__, state, required, fields)
+
+
+def take_apart(model: Any) -> tuple[Fields, Fields]:
+    """Return a model's parameters and its fitted state."""
+    kind, state = type(model), _fitted_attributes(vars(model))
+    parameters = {name: getattr(model, name) for name in signature(kind).parameters}
+    if kind.__name__ == "Pipeline":
         parameters["memory"] = None  # a cache is a folder of pickles
-    state = {name: value for name, value in vars(model).items() if _is_fitted_attribute(name)}
-    private = getattr(type(model), "_saved_privately", ())
-    state |= {name: vars(model)[name] for name in private if name in vars(model)}
+    if MODULES[kind.__name__] in _OWN:
+        fields = declared_fields(kind)
+        if lost := sorted(set(state) - {*fields, *declared_fields(kind, "_transient")}):
+            warnings.warn(f"{kind.__name__} does not store {', '.join(lost)}.", stacklevel=2)
+        state = {name: vars(model)[name] for name in fields if name in vars(model)}
+        if hasattr(model, "_export_state"):
+            parameters, state = model._export_state(parameters, state)
+        _check_state(kind, state)
     if output := vars(model).get("_sklearn_output_config", {}).get("transform"):
         state["output"] = output
-    if type(model).__name__ in DEEP_CLASSES:
-        from metriclearn.deep._saving import export
-
-        return export(model, parameters, state)
     return parameters, state
 
 
-def put_together(name: str, parameters: dict[str, Any], state: dict[str, Any]) -> Any:
-    kind = class_named(name)
-    if kind is Gallery:
-        gallery = Gallery(None)
-        gallery.__setstate__(state)
-        return gallery
-    # scikit-learn retires parameters. Those that it adds keep their defaults.
-    known = set(signature(kind).parameters) - {"memory"}
-    model = kind(**{key: value for key, value in parameters.items() if key in known})
-    private = getattr(kind, "_saved_privately", ())
-    vars(model).update({k: v for k, v in state.items() if _is_fitted_attribute(k) or k in private})
-    if "output" in state:
-        model.set_output(transform=state["output"])
-    if "towers" in state and name in DEEP_CLASSES:
-        from metriclearn.deep._saving import restore
-
-        restore(model, state)
-    return model
+def put_together(version: int, name: str, parameters: Fields, state: Fields) -> Any:
+    """Rebuild a model from the parameters and the state in a file of the given version."""
+    kind, output = class_named(name), state.pop("output", None)
+    parameters, state = migrate(version, kind, parameters, state)
+    if MODULES[name] in _OWN:
+        check_fields(name, parameters, signature(kind).parameters)
+        _check_state(kind, state)
+    else:
+        # scikit-learn retires parameters. Those that it adds keep their defaults.
+        known = set(signature(kind).parameters) - {"memory"}
+        parameters = {key: value for key, value in parameters.items() if key in known}
+        state = _fitted_attributes(state)
+    model = kind(**parameters)
+    if state and hasattr(kind, "_restore_state"):
+        model._restore_state(state)
+    else:
+        vars(model).update(state)
+    return model.set_output(transform=output) if output else model

@@ -13,8 +13,8 @@ import numpy as np
 
 from metriclearn._files import replacing
 from metriclearn._typing import Array
+from metriclearn.persistence._migrations import VERSION
 
-VERSION = 1
 MAGIC = b"metriclearn\0"
 # The magic, the version, the manifest's length and the file's length. Their CRC-32 follows.
 _FIELDS = struct.Struct("<12sIQQ")
@@ -57,8 +57,8 @@ def write_container(path: Path, root: Any, arrays: list[Array]) -> None:
         file.write(digest.digest())
 
 
-def _read_header(file: BinaryIO, path: Path) -> tuple[bytes, int, int]:
-    """Return the header, and the lengths of the manifest and of the arrays."""
+def _read_header(file: BinaryIO, path: Path) -> tuple[bytes, int, int, int]:
+    """Return the header, the version, and the lengths of the manifest and of the arrays."""
     header, size = file.read(_HEADER_BYTES), os.fstat(file.fileno()).st_size
     if not MAGIC.startswith(header[: len(MAGIC)]):
         raise ValueError(f"{path} is not a metriclearn file.")
@@ -77,7 +77,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[bytes, int, int]:
     n_payload = n_file - _HEADER_BYTES - n_manifest - _DIGEST_BYTES
     if size > n_file or n_payload < 0:
         raise ValueError(f"{path} is corrupted: its length is not the declared one.")
-    return header, n_manifest, n_payload
+    return header, version, n_manifest, n_payload
 
 
 def _allocate(listing: Any, n_payload: int) -> list[Array]:
@@ -95,9 +95,10 @@ def _allocate(listing: Any, n_payload: int) -> list[Array]:
     ]
 
 
-def read_container(path: Path) -> tuple[Any, list[Array]]:
+def read_container(path: Path) -> tuple[int, Any, list[Array]]:
+    """Return a file's version, its root value and its arrays."""
     with path.open("rb") as file:
-        header, n_manifest, n_payload = _read_header(file, path)
+        header, version, n_manifest, n_payload = _read_header(file, path)
         text = file.read(n_manifest)
         try:
             manifest = json.loads(text)
@@ -110,4 +111,4 @@ def read_container(path: Path) -> tuple[Any, list[Array]]:
             digest.update(array.ravel("A").data)
         if file.read() != digest.digest():
             raise ValueError(f"{path} is corrupted: its checksum does not match.")
-    return root, [array.astype(array.dtype.name, copy=False) for array in arrays]
+    return version, root, [array.astype(array.dtype.name, copy=False) for array in arrays]

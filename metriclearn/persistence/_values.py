@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from metriclearn._typing import Array
-from metriclearn.persistence._classes import CLASSES, is_savable, put_together, take_apart
+from metriclearn.persistence._classes import MODULES, is_savable, put_together, take_apart
 from metriclearn.persistence._container import DTYPES
 
 
@@ -30,7 +30,7 @@ class Encoder:
         if not is_savable(model):
             raise TypeError(
                 f"Cannot save a {type(model).__name__}. A file holds the estimators of metriclearn "
-                f"and these classes, but no subclass: {', '.join(CLASSES)}."
+                f"and these classes, but no subclass: {', '.join(MODULES)}."
             )
         parameters, state = (self._encode_each(part) for part in take_apart(model))
         self._models.append(model)
@@ -63,7 +63,7 @@ class Encoder:
                 return fspath(value)
             case list():
                 return [self._encode(item) for item in value]
-            case tuple():
+            case tuple() if not is_savable(value):
                 return {"tuple": self._encode(list(value))}
             case dict():
                 return {"dict": self._encode_each(value)}
@@ -79,8 +79,8 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, arrays: list[Array], modules: list[Any]) -> None:
-        self._arrays, self._modules = arrays, modules
+    def __init__(self, version: int, arrays: list[Array], modules: list[Any]) -> None:
+        self._version, self._arrays, self._modules = version, arrays, modules
         self._models: list[Any] = []
 
     def _decode_each(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -133,6 +133,6 @@ class Decoder:
                 return self._models[number]
             case [("model", {"class": name, "parameters": parameters, "state": state})]:
                 parts = self._decode_each(parameters), self._decode_each(state)
-                self._models.append(put_together(name, *parts))
+                self._models.append(put_together(self._version, name, *parts))
                 return self._models[-1]
         raise KeyError(list(node)[:3])

@@ -53,6 +53,8 @@ class Gallery:
     ['left', None]
     """
 
+    _stored = ("calibrated_size", "contents")
+
     def __init__(
         self, model: Any, *, threshold: float | None = None, n_jobs: int | None = None
     ) -> None:
@@ -82,16 +84,22 @@ class Gallery:
     def __repr__(self) -> str:
         return f"Gallery({len(self):,} encodings, threshold={self.threshold})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in ("model", "threshold", "n_jobs")}
+    def _export_state(self, parameters: Any, state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         contents = [(rows, ids.tolist()) for rows, ids in self._id_map.contents()]
-        return settings | {"calibrated_size": self._calibrated_size, "contents": contents}
+        return parameters, {"calibrated_size": self._calibrated_size, "contents": contents}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Gallery.__init__(self, state["model"], threshold=state["threshold"], n_jobs=state["n_jobs"])
+    def _restore_state(self, state: dict[str, Any]) -> None:
         for rows, ids in state["contents"]:
             self._id_map = self._id_map.plus(embed(None, rows), _check_ids(ids, len(rows)))
         self._calibrated_size = state["calibrated_size"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in ("model", "threshold", "n_jobs")}
+        return settings | self._export_state(settings, {})[1]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Gallery.__init__(self, state["model"], threshold=state["threshold"], n_jobs=state["n_jobs"])
+        self._restore_state(state)
 
     def enroll(self, X: SamplesLike, ids: Any) -> Self:
         """Store the encodings of samples, with one id for each or one id for all.

@@ -115,7 +115,7 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
     array([ True, False])
     """
 
-    _saved_privately = ("_sigmoid",)
+    _stored = ("classes_", "learner_", "threshold_", "_sigmoid")
 
     def __init__(
         self,

@@ -1,0 +1,72 @@
+"""The steps that bring a model from an older file to the current format.
+
+A table's key is the name of a class, or of any of its bases. The parts of a network are "tower",
+"config", and "<kind> reader" for each kind in ``deep/_saving.py``.
+"""
+
+import copy
+from collections.abc import Callable
+from inspect import signature
+from typing import Any
+
+from metriclearn._schema import declared_fields
+
+Fields = dict[str, Any]
+
+# The name in version 1, and the name in version 2 or None if it is no longer stored.
+RENAMED_IN_2: dict[str, dict[str, str | None]] = {
+    "BaseSiamese": {"towers": "_towers", "head": "head_"},
+    "tower": {"config": "pretrained_config", "blueprint": "config"},
+}
+# Parameters and fields that version 1 lacks, with the value that keeps such a model's behaviour.
+# A function is called with the model's other parameters and fields, in one dict.
+ADDED_IN_2: dict[str, Fields] = {
+    "BaseLMNN": {"backend": "threads", "device": "auto"},
+    "BaseSiamese": {"checkpoint": None, "checkpoint_every": 500},
+    "CrossDomainSiamese": {"aligned": False, "aligned_": False},
+}
+
+
+def _renamed(key: str, fields: Fields) -> Fields:
+    names = {name: RENAMED_IN_2.get(key, {}).get(name, name) for name in fields}
+    return {new: fields[old] for old, new in names.items() if new is not None}
+
+
+def _add(key: str, fields: Fields, context: Fields, wanted: Any = None) -> None:
+    for name, value in ADDED_IN_2.get(key, {}).items():
+        if name not in fields and (wanted is None or name in wanted):
+            fields[name] = value(context | fields) if callable(value) else copy.deepcopy(value)
+
+
+def _part_to_2(key: str, fields: Fields) -> Fields:
+    _add(key, fields := _renamed(key, fields), {})
+    return fields
+
+
+def _from_1_to_2(kind: type, parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    if kind.__name__ == "Gallery":
+        parameters = {name: state.pop(name) for name in ("model", "threshold", "n_jobs")}
+    for base in reversed(kind.__mro__):
+        parameters, state = _renamed(base.__name__, parameters), _renamed(base.__name__, state)
+        _add(base.__name__, parameters, state, signature(kind).parameters)
+        if state:
+            _add(base.__name__, state, parameters, declared_fields(kind))
+    for number, tower in enumerate(state.get("_towers", [])):
+        state["_towers"][number] = tower = _part_to_2("tower", tower)
+        reader, fields = tower["reader"]
+        reader = "images" if reader == "pictures" else reader
+        tower["reader"] = reader, _part_to_2(f"{reader} reader", fields)
+        tower["config"] = _part_to_2("config", tower["config"])
+    return parameters, state
+
+
+# The first step reads version 1, and each one's result is the next one's input.
+STEPS: list[Callable[[type, Fields, Fields], tuple[Fields, Fields]]] = [_from_1_to_2]
+VERSION = len(STEPS) + 1
+
+
+def migrate(version: int, kind: type, parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    """Return a model's parameters and fitted state as the current format has them."""
+    for step in STEPS[version - 1 :]:
+        parameters, state = step(kind, parameters, state)
+    return parameters, state
