@@ -1,0 +1,203 @@
+"""Record what a release saves and what its public signatures are, for later code to honour.
+
+With the release on PYTHONPATH, run ``python tests/released.py tests/fixtures/release_<version>``.
+"""
+
+import inspect
+import json
+import sys
+import tempfile
+from contextlib import chdir
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.decomposition import PCA
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import metriclearn as ml
+
+PUBLIC_MODULES = [
+    *("", ".distances", ".constraints", ".metrics", ".plot", ".compat", ".linear", ".deep"),
+    *(".deep.losses", ".deep.miners", ".deep.networks", ".deep.samplers"),
+]
+
+
+def noise(*shape):
+    """A formula, because a release of NumPy may change what a seed gives."""
+    return np.sin(np.arange(np.prod(shape), dtype=float) ** 2).reshape(shape)
+
+
+Y = np.arange(60) % 5
+X = (noise(60, 13) + 0.7 * noise(5, 13)[Y]) * np.geomspace(0.1, 30, 13) + np.arange(13)
+FRAME = pd.DataFrame(X, columns=[f"column {number}" for number in range(13)])
+IMAGES = (128 + 40 * noise(60, 20, 14, 3) + 80 * noise(5, 20, 14, 3)[Y]).astype(np.uint8)
+WORDS = ["card", "pin", "ключ", "loan", "rate"]
+TEXTS = [f"{WORDS[label]} {'is lost ' * (row % 3)}{row % 7}" for row, label in enumerate(Y)]
+INDICES = np.column_stack(np.triu_indices(60, 1))[::3]
+SAME = np.equal(*Y[INDICES.T])
+SAMPLES = {"X": X, "frame": FRAME, "images": IMAGES, "grey": IMAGES[..., 0] / 255, "texts": TEXTS}
+SAMPLES |= {"pairs": X[INDICES[:20]]}
+
+
+def user_module():
+    return torch.nn.Sequential(
+        torch.nn.Linear(13, 21), torch.nn.BatchNorm1d(21), torch.nn.Tanh(), torch.nn.Linear(21, 9)
+    )
+
+
+def write_pretrained(folder):
+    """Tiny models with random weights, in the folders "bert" and "vit"."""
+    import transformers
+
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 28}
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(TEXTS).split()))]
+    tokenizer = transformers.BertTokenizer({word: number for number, word in enumerate(words)})
+    tokenizer.save_pretrained(folder / "bert")
+    bert = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=18, max_position_embeddings=32, **sizes
+    )
+    vit = transformers.ViTConfig(image_size=16, patch_size=8, hidden_size=22, **sizes)
+    for name, config in (("bert", bert), ("vit", vit)):
+        transformers.AutoModel.from_config(config).save_pretrained(folder / name)
+    settings = '{"image_processor_type": "ViTImageProcessor", "size": 16}'
+    (folder / "vit" / "preprocessor_config.json").write_text(settings)
+
+
+def linear_models():
+    iterative = {"n_components": 6, "tol": 0.05, "max_iter": 3000, "n_jobs": 1, "random_state": 3}
+    paired = {"n_pairs": 150, "n_neighbors": 4, **iterative}
+    lmnn = {"margin": 2.0, "push_weight": 0.4, "alpha": 3.0, "n_passes": 2, **iterative}
+    learners = [
+        ml.LMNN(4, prior="diagonal", solver="lbfgs", warm_start=True, **lmnn),
+        ml.LMNNClassifier(2, rule="energy", **lmnn),
+        ml.MMC(alpha=0.5, squared=True, diagonal=True, prior="diagonal", **paired),
+        ml.ITML(gamma=0.3, bounds=(2.0, 40.0), prior=np.diag(1 / X.var(axis=0)), **paired),
+        ml.LSML(alpha=2.0, prior="diagonal", **paired),
+        ml.SDML(balance=0.001, sparsity=0.02, prior="diagonal", **paired),
+        ml.SCML(2, n_impostors=5, beta=0.003, n_basis=31, **iterative),
+        ml.NCA(alpha=0.1, prior="diagonal", **iterative),
+        ml.MLKR(alpha=0.2, init=np.diag(1 / X.std(axis=0))[:6], **iterative),
+        ml.LFDA(5, embedding="orthonormalized", shrinkage=0.3, n_components=4),
+        ml.RCA(shrinkage=0.4, prior="isotropic", n_components=7),
+        ml.Covariance(n_components=8, n_jobs=1),
+    ]
+    return {type(learner).__name__: (learner.fit(FRAME, Y), "frame") for learner in learners}
+
+
+def deep_models(folder):
+    def siamese(network, samples, **options):
+        model = ml.Siamese(network, **shared | options)
+        return model.fit(SAMPLES[samples], Y), samples
+
+    shared = {"n_components": 11, "width": 24, "max_epochs": 3, "batch_size": 20, "random_state": 5}
+    augment = ml.deep.Augmentation(shift=0.1, rotation=3.0, flip=True, turn=False)
+    towers = ml.CrossDomainSiamese("mlp", network_b="cnn", shared=False, **shared | {"width": 12})
+    twins = ml.CrossDomainSiamese(aligned=True, **shared | {"width": 10})
+    return {
+        "mlp": siamese("mlp", "frame", loss="triplet", margin=0.3, mining="hard", normalize=False),
+        "cnn": siamese("cnn", "images", image_size=(16, 12), augment=augment, width=14),
+        "flat": siamese("linear", "grey", loss="contrastive", early_stopping=True),
+        "text": siamese("text", "texts", loss="multi_similarity", learning_rate=0.01, width=16),
+        "sequence": siamese("sequence", "texts", loss="cosine", classification_weight=0.5),
+        "module": siamese(user_module(), "X", loss="logistic"),
+        "bert": siamese(ml.Pretrained(folder / "bert", freeze=False), "texts"),
+        "vit": siamese(ml.Pretrained(folder / "vit"), "images"),
+        "towers": (towers.fit(FRAME, IMAGES, Y), "frame", "images"),
+        "twins": (twins.fit(IMAGES, 255 - IMAGES), "images", "images"),
+    }
+
+
+def verification_models():
+    pipeline = make_pipeline(StandardScaler(), PCA(9), ml.LMNN(n_components=5)).fit(X, Y)
+    gallery = ml.Gallery(pipeline, n_jobs=1).enroll(X[:7], ["a", 1, 2.5, "ключ", 2**70, "a", 1])
+    verifier = ml.PairClassifier(ml.MMC(n_components=7), threshold="f_beta", beta=2.0)
+    head = ml.Siamese(loss="chi2", n_components=7, width=19, max_epochs=3, random_state=0).fit(X, Y)
+    frozen = ml.PairClassifier(
+        FrozenEstimator(head), threshold="false_accept", false_accept_rate=0.2
+    )
+    return {
+        "Gallery": (gallery.calibrate(X[7:], -1 - Y[7:], 0.4), "X"),
+        "PairClassifier": (verifier.fit(X[INDICES], 2 * SAME - 1), "pairs"),
+        "chi2": (frozen.fit(X[INDICES], SAME), "pairs"),
+        "unfitted": (ml.ITML(gamma=0.7, n_pairs=12),),
+    }
+
+
+def outputs_of(model, first=None, second=None):
+    """What a model says about the named samples, as lists by the name of the method."""
+    if first is None:
+        return {}
+    samples = SAMPLES[first][:8]
+    methods = "transform", "predict", "predict_proba", "decision_function", "identify"
+    found = {name: getattr(model, name)(samples) for name in methods if hasattr(model, name)}
+    if isinstance(model, ml.Gallery):
+        found["ids"], found["distances"] = model.search(samples, 7)
+    if second:
+        found["second domain"] = model.transform(SAMPLES[second][:8], "b")
+    if hasattr(model, "score_encodings"):
+        found["head"] = model.score_encodings(found["transform"], found["transform"][:1])
+    return {name: np.asarray(values).tolist() for name, values in found.items()}
+
+
+def parameters_of(value):
+    """A model's parameters as JSON values, down through the models that it holds."""
+    if isinstance(value, BaseEstimator | ml.Gallery):
+        names = inspect.signature(type(value)).parameters
+        return {name: parameters_of(getattr(value, name)) for name in names}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [parameters_of(item) for item in value]
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def signature_of(function):
+    """Each parameter as "name" or "name=default", with Python's own markers such as "*"."""
+    plain = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(plain))
+
+
+def public_signatures():
+    found = {}
+    for module in (import_module(f"metriclearn{suffix}") for suffix in PUBLIC_MODULES):
+        own = [
+            name
+            for name, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__ and name[0] != "_"
+        ]
+        names = getattr(module, "__all__", own)
+        names = [*names, "CrossDomainSiamese", "Pretrained", "Siamese"] if module is ml else names
+        for name in names:
+            value, path = getattr(module, name), f"{module.__name__}:{name}"
+            found[path] = signature_of(value) if callable(value) else None
+            for base in getattr(value, "__mro__", ()):
+                for member in vars(base) if base.__module__.startswith("metriclearn") else ():
+                    if member[0] != "_" or member in ("__call__", "__iter__", "__len__"):
+                        method = getattr(value, member, None)
+                        is_method = inspect.isroutine(method)
+                        found[f"{path}.{member}"] = signature_of(method) if is_method else None
+    return found
+
+
+def write(folder):
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        write_pretrained(Path())
+        models = linear_models() | deep_models(Path()) | verification_models()
+    for name, (model, *samples) in models.items():
+        ml.save(model, folder / f"{name}.mlearn")
+        record = {"parameters": parameters_of(model), "outputs": outputs_of(model, *samples)}
+        (folder / f"{name}.json").write_text(json.dumps({"samples": samples, **record}) + "\n")
+    (folder / "signatures.json").write_text(json.dumps(public_signatures(), indent=0) + "\n")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
