@@ -1,4 +1,4 @@
-"""A million encodings, in a Gallery and in faiss's exact index."""
+"""A million embeddings, in a Gallery and in faiss's exact index."""
 
 import statistics
 import time

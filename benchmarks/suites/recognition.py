@@ -18,7 +18,7 @@ from metriclearn.constraints import pairs_from_labels
 RATES = (0.01, 0.1)
 
 
-def _one_draw(encodings: np.ndarray, y: np.ndarray, seed: int) -> list[float]:
+def _one_draw(embeddings: np.ndarray, y: np.ndarray, seed: int) -> list[float]:
     """A third of the people are enrolled by one picture, a third calibrate and a third intrude."""
     generator = np.random.default_rng(seed)
     members, helpers, strangers = (
@@ -27,17 +27,17 @@ def _one_draw(encodings: np.ndarray, y: np.ndarray, seed: int) -> list[float]:
     shuffled = generator.permutation(np.flatnonzero(members))
     enrolled = shuffled[np.unique(y[shuffled], return_index=True)[1]]
     probes = np.setdiff1d(shuffled, enrolled)
-    gallery = Gallery(None).enroll(encodings[enrolled], y[enrolled])
-    results = [np.mean(gallery.identify(encodings[probes]) == y[probes])]
+    gallery = Gallery(None).enroll(embeddings[enrolled], y[enrolled])
+    results = [np.mean(gallery.identify(embeddings[probes]) == y[probes])]
     for rate in RATES:
-        gallery.calibrate(encodings[helpers], y[helpers], rate)
+        gallery.calibrate(embeddings[helpers], y[helpers], rate)
         results.append(
-            np.mean([name is not None for name in gallery.identify(encodings[strangers])])
+            np.mean([name is not None for name in gallery.identify(embeddings[strangers])])
         )
 
     def pairs_among(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pairs, same = pairs_from_labels(y[rows], 3000, random_state=seed)
-        return encodings[rows][pairs], same
+        return embeddings[rows][pairs], same
 
     (known, same), (new, new_same) = pairs_among(members | helpers), pairs_among(strangers)
     for rate in RATES:
@@ -62,8 +62,8 @@ def false_accepts(data: DataSets) -> str:
             model = make_pipeline(PCA(100, random_state=0), LMNN())
         else:
             model = Siamese(max_time=60, random_state=0)
-        encodings = model.fit(X[is_seen], y[is_seen]).transform(X[~is_seen])
-        results = np.mean([_one_draw(encodings, y[~is_seen], seed) for seed in range(30)], axis=0)
+        embeddings = model.fit(X[is_seen], y[is_seen]).transform(X[~is_seen])
+        results = np.mean([_one_draw(embeddings, y[~is_seen], seed) for seed in range(30)], axis=0)
         enrolled = -(-len(set(y[~is_seen])) // 3)
         rows.append([name, enrolled, *(f"{share:.1%}" for share in results)])
     asked = [f"{kind}, {rate:.0%} asked" for kind in ("Gallery", "Pairs") for rate in RATES]

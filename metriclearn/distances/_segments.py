@@ -1,4 +1,4 @@
-"""A growing set of rows that is searched exactly, in the memory of the rows alone."""
+"""Exact nearest-neighbour search over a growing list of fixed-capacity blocks of rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -20,14 +20,15 @@ def _rounding(rows: Array) -> float:
 
 
 def _half_norms(rows: Array) -> Array:
-    """Less the worst rounding error of a product, so that the bound stays below the distance."""
+    """Return ‖row‖² / 2 less the worst rounding error, so that it gives a valid lower bound."""
     return squared_norms(rows.astype(np.float64)) * (0.5 - _rounding(rows))
 
 
 class Segment(NamedTuple):
-    """The first ``size`` rows of ``space`` are filled, each followed by -‖row‖² / 2.
+    """An append-only block of rows.
 
-    Filled rows never change, so a search can go on while a later Segment fills the same space.
+    The first ``size`` rows of ``space`` are filled, each followed by -‖row‖² / 2. Filled rows
+    never change, so a search can go on while a later Segment fills the same space.
     """
 
     space: Array
@@ -74,7 +75,7 @@ def _search_group(segments: Sequence[Segment], first: int, queries: Array, k: in
 def search_segments(
     segments: Sequence[Segment], queries: Array, k: int, workers: Workers
 ) -> tuple[Array, Array]:
-    """Squared distances and positions of the k nearest rows. Queries must have the rows' dtype."""
+    """Return the squared distances and positions of the k nearest rows to each query."""
     firsts = np.cumsum([0, *(segment.size for segment in segments)]).tolist()
     blocks = row_blocks(len(queries), max(1, min(256, BLOCK_ENTRIES // k)))
     # Threads share the segments, which also speeds up a single query.

@@ -12,7 +12,7 @@ from metriclearn._validation import check_number, check_pair_labels
 
 
 class OperatingPoints(NamedTuple):
-    """Every way to accept the pairs up to a distance, from none to all. Ties stay together."""
+    """The points of a ROC curve, from accepting no pair to accepting all. Ties stay together."""
 
     false_accepts: Array
     true_accepts: Array
@@ -53,7 +53,7 @@ class OperatingPoints(NamedTuple):
 
 
 def _between(rising: Array) -> Array:
-    """Thresholds below, between and above distinct values."""
+    """Return thresholds below, between and above distinct values."""
     middles = np.minimum((rising[:-1] + rising[1:]) / 2, np.nextafter(rising[1:], -np.inf))
     # Rounding in another batch must not carry an end point across its threshold.
     below, above = rising[[0, -1]] + 1e-5 * np.abs(rising[[0, -1]]) * [-1, 1]
@@ -71,14 +71,14 @@ def warn_if_too_few(n_impostors: int, false_accept_rate: float) -> None:
 
 
 def threshold_against(impostor_distances: Array, false_accept_rate: float) -> float:
-    """The loosest threshold that accepts no more than this share of the impostors."""
+    """Return the loosest threshold that accepts no more than this share of the impostors."""
     distinct, counts = np.unique(impostor_distances, return_counts=True)
     allowed = false_accept_rate * len(impostor_distances) * (1 + 1e-12)
     return float(_between(distinct)[np.searchsorted(counts.cumsum(), allowed, side="right")])
 
 
 def equal_error_rate(same: ArrayLike, distances: ArrayLike) -> float:
-    """The rate at which false accepts equal false rejects, interpolated along the ROC curve.
+    """Compute the rate at which false accepts equal false rejects, by interpolating the ROC curve.
 
     Parameters
     ----------
@@ -86,6 +86,11 @@ def equal_error_rate(same: ArrayLike, distances: ArrayLike) -> float:
         Booleans, 0 and 1, or -1 and +1.
     distances : array-like of shape (n_pairs,)
         Lower means more alike, so negate a similarity.
+
+    Returns
+    -------
+    float
+        The equal error rate, from 0 to 1.
 
     Examples
     --------
@@ -100,9 +105,27 @@ def equal_error_rate(same: ArrayLike, distances: ArrayLike) -> float:
 def true_accept_rate(
     same: ArrayLike, distances: ArrayLike, false_accept_rate: float = 0.01
 ) -> float:
-    """The largest share of similar pairs that a threshold accepts within a false-accept rate.
+    """Compute the largest share of similar pairs that is accepted within a false-accept rate.
 
-    The arguments are those of :func:`equal_error_rate`.
+    Parameters
+    ----------
+    same : array-like of shape (n_pairs,)
+        Booleans, 0 and 1, or -1 and +1.
+    distances : array-like of shape (n_pairs,)
+        Lower means more alike, so negate a similarity.
+    false_accept_rate : float, default=0.01
+        The share of the dissimilar pairs that may be accepted.
+
+    Returns
+    -------
+    float
+        The true-accept rate, from 0 to 1.
+
+    Examples
+    --------
+    >>> from metriclearn.metrics import true_accept_rate
+    >>> true_accept_rate([1, 0, 1, 0], [0.1, 0.2, 0.3, 0.4], false_accept_rate=0)
+    0.5
     """
     check_number("false_accept_rate", false_accept_rate, high=1, allow_low=True)
     points = OperatingPoints.of(same, distances)

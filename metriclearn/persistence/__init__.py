@@ -14,8 +14,23 @@ def save(obj: Any, path: str | PathLike) -> None:
     Parameters
     ----------
     obj : estimator, Gallery or Pipeline
-        See :doc:`/saving` for the steps that a Pipeline may hold. Anything else is a TypeError.
+        The model, fitted or not. See :doc:`/saving` for the steps that a Pipeline may hold.
     path : str or path
+        The file to write or replace.
+
+    Raises
+    ------
+    TypeError
+        If the model holds something that cannot be saved.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from metriclearn import LMNN, load, save
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(LMNN(n_neighbors=5), f"{folder}/model.mlearn")
+    ...     load(f"{folder}/model.mlearn")
+    LMNN(n_neighbors=5)
     """
     encoder = Encoder()
     write_container(Path(path), encoder.encode_model(obj), encoder.arrays)
@@ -27,9 +42,15 @@ def load(path: str | PathLike, *, network: Any = None) -> Any:
     Parameters
     ----------
     path : str or path
+        The file, from this release or an earlier one.
     network : torch.nn.Module or list of them, optional
         If the model was built on modules of your own, new instances of those. They are copied,
         and the copies receive the saved weights.
+
+    Returns
+    -------
+    estimator, Gallery or Pipeline
+        The model, which gives the outputs that it gave when it was saved.
 
     Raises
     ------

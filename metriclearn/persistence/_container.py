@@ -1,4 +1,4 @@
-"""The bytes of a file: a header, a JSON manifest, raw arrays and a checksum."""
+"""Read and write the bytes of a file: a header, a JSON manifest, raw arrays and a checksum."""
 
 import hashlib
 import json
@@ -81,7 +81,7 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[bytes, int, int, int]:
 
 
 def _allocate(listing: Any, n_payload: int) -> list[Array]:
-    """Nothing is allocated unless the file really holds that many bytes."""
+    """Allocate the listed arrays, but only if the file really holds that many bytes."""
     layouts = [
         (DTYPES[DTYPES.index(entry["dtype"])], entry["shape"], entry["order"]) for entry in listing
     ]

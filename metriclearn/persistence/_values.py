@@ -1,4 +1,4 @@
-"""Models and their values, as JSON that refers to a list of arrays."""
+"""Convert models and their values to JSON that refers to a list of arrays, and back."""
 
 import math
 import sys
@@ -13,12 +13,14 @@ from metriclearn.persistence._container import DTYPES
 
 
 def _module_outline(module: Any) -> dict[str, Any]:
-    """What tells a caller's modules apart. The name is only compared, and never imported."""
+    """Describe a module by its weights' shapes and its class name, which is never imported."""
     shapes = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
     return {"name": type(module).__name__, "shapes": shapes}
 
 
 class Encoder:
+    """Turns a model into JSON values, and collects its arrays in ``arrays``."""
+
     def __init__(self) -> None:
         self.arrays: list[Array] = []
         self._models: list[Any] = []
@@ -79,6 +81,8 @@ class Encoder:
 
 
 class Decoder:
+    """Rebuilds a model from a file's JSON values and arrays, and the caller's torch modules."""
+
     def __init__(self, version: int, arrays: list[Array], modules: list[Any]) -> None:
         self._version, self._arrays, self._modules = version, arrays, modules
         self._models: list[Any] = []

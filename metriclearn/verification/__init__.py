@@ -1,1 +1,1 @@
-"""Uses of any learner: "are these two the same?" and "who is this?"."""
+"""Verification (are these two samples the same?) and identification (who is this?)."""

@@ -1,4 +1,4 @@
-"""Who is enrolled, as a value that never changes once it is made."""
+"""An immutable map from stored embeddings to the ids that they were enrolled under."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ def _hashes(ids: Array) -> Array:
 
 
 class _Part(NamedTuple):
-    """A segment, with the id of each row. Hashes let NumPy look for an id."""
+    """A segment of embeddings, with each row's id and a hash of it for vectorised look-ups."""
 
     segment: Segment
     ids: Array
@@ -29,7 +29,10 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class IdMap:
-    """Only the latest id_map may be added to, since it shares its spare room with earlier ones."""
+    """A snapshot of the enrolled embeddings and their ids. Each change returns a new snapshot.
+
+    Only the latest one may be added to, since it shares its spare capacity with earlier ones.
+    """
 
     parts: tuple[_Part, ...] = ()
 
@@ -39,24 +42,24 @@ class IdMap:
     def contents(self) -> list[tuple[Array, Array]]:
         return [(segment.rows, ids[: segment.size]) for segment, ids, _ in self.parts]
 
-    def conform(self, encodings: Array) -> Array:
-        """Encodings in the type of those that are stored."""
-        stored = self.parts[0].segment.rows if self.parts else encodings
-        if encodings.shape[1] != stored.shape[1]:
+    def conform(self, embeddings: Array) -> Array:
+        """Check the embeddings' width and size, and cast them to the stored dtype."""
+        stored = self.parts[0].segment.rows if self.parts else embeddings
+        if embeddings.shape[1] != stored.shape[1]:
             raise ValueError(
-                f"The gallery holds encodings of {stored.shape[1]} numbers, "
-                f"but these have {encodings.shape[1]}."
+                f"The gallery holds embeddings of {stored.shape[1]} numbers, "
+                f"but these have {embeddings.shape[1]}."
             )
-        largest = max(float(encodings.max()), -float(encodings.min()))
+        largest = max(float(embeddings.max()), -float(embeddings.min()))
         if largest > np.sqrt(float(np.finfo(stored.dtype).max) / (16 * stored.shape[1])):
             raise ValueError(f"Squared distances would overflow {stored.dtype}. Scale X down.")
-        return encodings.astype(stored.dtype, copy=False)
+        return embeddings.astype(stored.dtype, copy=False)
 
-    def plus(self, encodings: Array, ids: Array) -> "IdMap":
-        parts, encodings = list(self.parts), self.conform(encodings)
+    def plus(self, embeddings: Array, ids: Array) -> "IdMap":
+        parts, embeddings = list(self.parts), self.conform(embeddings)
         while len(ids):
             if not parts or parts[-1].segment.room == 0:
-                segment = Segment.empty_for(encodings)
+                segment = Segment.empty_for(embeddings)
                 parts.append(
                     _Part(segment, np.empty(segment.room, object), np.empty(segment.room, np.int64))
                 )
@@ -64,8 +67,8 @@ class IdMap:
             count = min(last.segment.room, len(ids))
             added = slice(last.segment.size, last.segment.size + count)
             last.ids[added], last.hashes[added] = ids[:count], _hashes(ids[:count])
-            parts[-1] = last._replace(segment=last.segment.extended(encodings[:count]))
-            encodings, ids = encodings[count:], ids[count:]
+            parts[-1] = last._replace(segment=last.segment.extended(embeddings[:count]))
+            embeddings, ids = embeddings[count:], ids[count:]
         return IdMap(tuple(parts))
 
     def _matching(self, ids: Array) -> Iterator[tuple[_Part, Array]]:
@@ -73,7 +76,7 @@ class IdMap:
         return ((part, part.rows_of(wanted, hashes)) for part in self.parts)
 
     def without(self, ids: Array) -> "IdMap":
-        """Segments that lose rows are copied, so that no trace of those rows is kept."""
+        """Drop these ids. Segments that lose rows are copied, so no trace of them is kept."""
         parts: list[_Part] = []
         for part, rows in self._matching(ids):
             if len(rows) == 0:
@@ -82,19 +85,19 @@ class IdMap:
                 parts += IdMap().plus(part.segment.rows[kept], part.ids[kept]).parts
         return IdMap(tuple(parts))
 
-    def encodings_of(self, ids: Array) -> dict[Any, list[Array]]:
+    def embeddings_of(self, ids: Array) -> dict[Any, list[Array]]:
         found: dict[Any, list[Array]] = {}
         for part, rows in self._matching(ids):
             for row in rows:
                 found.setdefault(part.ids[row], []).append(part.segment.rows[row])
         return found
 
-    def search(self, encodings: Array, k: int, workers: Workers) -> tuple[Array, Array]:
+    def search(self, embeddings: Array, k: int, workers: Workers) -> tuple[Array, Array]:
         k, segments = min(k, len(self)), [part.segment for part in self.parts]
-        ids = np.empty((len(encodings), k), object)
+        ids = np.empty((len(embeddings), k), object)
         if k == 0:
             return ids, np.empty(ids.shape)
-        squares, positions = search_segments(segments, self.conform(encodings), k, workers)
+        squares, positions = search_segments(segments, self.conform(embeddings), k, workers)
         firsts = np.cumsum([0, *(segment.size for segment in segments)])
         owners = np.searchsorted(firsts, positions, side="right") - 1
         for owner in np.unique(owners):

@@ -1,4 +1,4 @@
-"""One way to use a learner, whether it is bare, frozen or the end of a Pipeline."""
+"""Functions that apply a learner, whether it is bare, frozen or the end of a Pipeline."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from metriclearn.distances import paired_distances
 
 
 def steps_of(model: Any) -> list[Any]:
-    """The transformers that a sample passes through, the learner last."""
+    """List the transformers that a sample passes through, the learner last."""
     if isinstance(model, FrozenEstimator):
         return steps_of(model.estimator)
     if isinstance(model, Pipeline):
@@ -35,15 +35,15 @@ def has_two_domains(model: Any) -> bool:
 
 
 def embed(model: Any, X: Any, second_domain: bool = False) -> Array:
-    """``model=None`` takes X as encodings."""
+    """Return the embeddings of X. With ``model=None``, X already holds embeddings."""
     for step in steps_of(model):
         is_second = second_domain and isinstance(step, MetricLearner) and step._has_two_domains
         X = step._embed_other(X) if is_second else step.transform(X)
-    return check_array(dense(X), dtype=[np.float64, np.float32], input_name="The encoding of X")
+    return check_array(dense(X), dtype=[np.float64, np.float32], input_name="The embedding of X")
 
 
 def dissimilarities(model: Any, first: Array, second: Array) -> Array:
-    """Distances of matching encodings, or the negated log-odds of a trained head."""
+    """Return row-by-row distances, or the negated log-odds if the model has a trained head."""
     steps = steps_of(model)
     if steps and hasattr(steps[-1], "score_encodings"):
         return -steps[-1].score_encodings(first, second).astype(np.float64)

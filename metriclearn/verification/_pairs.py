@@ -1,4 +1,4 @@
-"""Pairs of samples, as distinct samples and index pairs, split by who is in them."""
+"""Read pairs of samples, and split them into a training set and a calibration set."""
 
 from hashlib import blake2b
 from os import PathLike
@@ -16,7 +16,7 @@ LARGEST_PERSON_SHARE = 0.2
 
 
 def _as_numbers(samples: list[Any]) -> Any:
-    """Rows of numbers become an array. Strings, pictures and token lists stay in their list."""
+    """Stack rows of numbers in an array, and leave strings, images and token lists as they are."""
     first = samples[0]
     is_row = isinstance(first, list | tuple | np.ndarray) and np.asarray(first).dtype.kind in "biuf"
     if is_row and all(np.shape(sample) == np.shape(first) for sample in samples):
@@ -25,7 +25,7 @@ def _as_numbers(samples: list[Any]) -> Any:
 
 
 def sides_of(pairs: Any) -> tuple[Any, Any]:
-    """The first and the second sample of each pair."""
+    """Return the first samples of the pairs, and the second samples."""
     if not isinstance(pairs, list | tuple):
         pairs = np.asarray(pairs)
     if isinstance(pairs, np.ndarray) and pairs.dtype.kind in "biuf":
@@ -58,7 +58,7 @@ def _key(sample: Any) -> Any:
 
 
 def distinct_samples(first: Any, second: Any) -> tuple[Any, Array]:
-    """Each sample once, and the pairs as indices into them."""
+    """Return each distinct sample once, and the pairs as indices into those samples."""
     numbers: dict[Any, int] = {}
     samples: list[Any] = []
     indices = []
@@ -71,7 +71,7 @@ def distinct_samples(first: Any, second: Any) -> tuple[Any, Array]:
 
 
 def looks_like_classes(groups: Array, similar: Array) -> bool:
-    """Sparse pairs link a few classes into large groups and many fragments, which are no people."""
+    """Say whether one linked group is so large that the groups must be classes, not people."""
     sizes = np.bincount(groups[np.unique(similar)])
     return bool(sizes.max() > LARGEST_PERSON_SHARE * sizes.sum())
 
@@ -79,9 +79,10 @@ def looks_like_classes(groups: Array, similar: Array) -> bool:
 def hold_out_people(
     identities: Array, same: Array, fraction: float, generator: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Masks of the pairs to train on and to calibrate on. ``identities`` has shape (m, 2).
+    """Return masks of the pairs to train on and to calibrate on, which share no identity.
 
-    No identity is in both where that leaves enough pairs. Pairs across the split are then unused.
+    ``identities`` has shape (m, 2). Pairs across the split are unused. If too few pairs would
+    remain, the split is by pairs instead.
     """
     uses = np.bincount(identities.ravel())
     # Identities that dissimilar pairs link stay side by side, so that few pairs are cut.
@@ -99,7 +100,7 @@ def hold_out_people(
 def hold_out_pairs(
     same: Array, fraction: float, generator: np.random.Generator
 ) -> tuple[Array, Array]:
-    """The same masks, at random within each kind of pair."""
+    """Return masks of the pairs to train on and to calibrate on, by a stratified random split."""
     held = np.zeros(len(same), bool)
     for kind in map(np.flatnonzero, (same, ~same)):
         if len(kind) < 2:

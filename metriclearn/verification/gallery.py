@@ -1,4 +1,4 @@
-"""One-shot recognition from stored encodings."""
+"""The gallery, which recognises samples by their distance to enrolled embeddings."""
 
 import threading
 import warnings
@@ -16,7 +16,7 @@ from metriclearn.verification._models import check_model, embed
 
 
 def _check_ids(ids: Any, n_samples: int | None = None) -> Array:
-    """A single id stands for every sample."""
+    """Return the ids as an array of Python objects. A single id stands for every sample."""
     is_single = isinstance(ids, str) or not np.iterable(ids)
     names = [ids] if is_single else ids.tolist() if isinstance(ids, np.ndarray) else ids
     names = [name.item() if isinstance(name, np.generic) else name for name in names]
@@ -29,21 +29,31 @@ def _check_ids(ids: Any, n_samples: int | None = None) -> Array:
 
 
 class Gallery:
-    """Recognises enrolled identities, and rejects strangers. See :doc:`/verification`.
+    """A set of enrolled embeddings that recognises their identities and rejects strangers.
 
-    It keeps encodings, and no raw samples. Queries may run in several threads while others enrol
-    or remove. Each query sees the gallery either before or after a change.
+    It keeps embeddings, and no raw samples. Queries may run in several threads while others enrol
+    or remove, and each sees the gallery either before or after a change. See :doc:`/verification`.
 
     Parameters
     ----------
     model : fitted estimator or None
-        Any learner, or a Pipeline that ends in one. Do not fit it again, since the stored encodings
-        would no longer match. With None, X holds encodings. With a ``CrossDomainSiamese``, queries
-        are of domain "a" and enrolled samples of domain "b".
+        Any learner, or a Pipeline that ends in one. Do not fit it again, since the stored
+        embeddings would no longer match. With None, X holds embeddings. With a
+        ``CrossDomainSiamese``, queries are of domain "a" and enrolled samples of domain "b".
     threshold : float, optional
         The largest distance that is a match. :meth:`calibrate` sets it.
     n_jobs : int, optional
         Threads for each search.
+
+    Attributes
+    ----------
+    identities : list
+        Each enrolled id once, in the order of enrolment.
+
+    References
+    ----------
+    Phillips, Grother and Micheals (2011). Evaluation methods in face recognition. Handbook of Face
+    Recognition, 2nd edition.
 
     Examples
     --------
@@ -65,6 +75,7 @@ class Gallery:
 
     @property
     def threshold(self) -> float | None:
+        """The largest distance that is a match, or None if there is no limit."""
         return self._threshold
 
     @threshold.setter
@@ -82,7 +93,7 @@ class Gallery:
         return len(self._id_map)
 
     def __repr__(self) -> str:
-        return f"Gallery({len(self):,} encodings, threshold={self.threshold})"
+        return f"Gallery({len(self):,} embeddings, threshold={self.threshold})"
 
     def _export_state(self, parameters: Any, state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         contents = [(rows, ids.tolist()) for rows, ids in self._id_map.contents()]
@@ -102,14 +113,24 @@ class Gallery:
         self._restore_state(state)
 
     def enroll(self, X: SamplesLike, ids: Any) -> Self:
-        """Store the encodings of samples, with one id for each or one id for all.
+        """Store the embeddings of samples, with one id for each or one id for all.
 
-        An id is a string or a number, and may be enrolled any number of times.
+        Parameters
+        ----------
+        X : samples
+            In any form that the model's ``transform`` takes.
+        ids : id or array-like of shape (n_samples,)
+            An id is a string or a number, and may be enrolled any number of times.
+
+        Returns
+        -------
+        self
+            This gallery.
         """
-        encodings = embed(self.model, X, second_domain=True)
-        names = _check_ids(ids, len(encodings))
+        embeddings = embed(self.model, X, second_domain=True)
+        names = _check_ids(ids, len(embeddings))
         with self._lock:
-            before, self._id_map = len(self), self._id_map.plus(encodings, names)
+            before, self._id_map = len(self), self._id_map.plus(embeddings, names)
         if self._calibrated_size and before <= 2 * self._calibrated_size < len(self):
             warnings.warn(
                 "The gallery has doubled since it was calibrated, which raises its false-accept "
@@ -119,33 +140,59 @@ class Gallery:
         return self
 
     def remove(self, ids: Any) -> Self:
-        """Erase every encoding of one id or several. An unknown id is an error."""
+        """Erase every embedding of one id or several.
+
+        Parameters
+        ----------
+        ids : id or array-like of ids
+            If one is not enrolled, that is an error and nothing is removed.
+
+        Returns
+        -------
+        self
+            This gallery.
+        """
         names = _check_ids(ids)
         with self._lock:
-            if unknown := set(names) - set(self._id_map.encodings_of(names)):
+            if unknown := set(names) - set(self._id_map.embeddings_of(names)):
                 raise ValueError(f"{unknown.pop()!r} is not enrolled, so nothing was removed.")
             self._id_map = self._id_map.without(names)
         return self
 
     def search(self, X: SamplesLike, k: int = 5) -> tuple[Array, Array]:
-        """Find the k nearest stored encodings of each sample, or all if there are fewer.
+        """Find the k nearest stored embeddings of each sample, or all if there are fewer.
+
+        Parameters
+        ----------
+        X : samples
+            In any form that the model's ``transform`` takes.
+        k : int, default=5
+            The number of neighbours.
 
         Returns
         -------
         ids : ndarray of object, of shape (n_samples, k)
-            An id appears once for each of its encodings.
+            An id appears once for each of its embeddings.
         distances : ndarray of shape (n_samples, k)
             In rising order. Ties go to the earlier enrolment.
         """
         check_count("k", k)
-        encodings = embed(self.model, X)
+        embeddings = embed(self.model, X)
         with start_workers(self.n_jobs) as workers:
-            return self._id_map.search(encodings, k, workers)
+            return self._id_map.search(embeddings, k, workers)
 
     def identify(self, X: SamplesLike) -> Array:
-        """Return each sample's nearest id, or None for a stranger, as an array of objects.
+        """Return each sample's nearest id, or None for a stranger.
 
-        With no threshold, no sample is a stranger.
+        Parameters
+        ----------
+        X : samples
+            In any form that the model's ``transform`` takes.
+
+        Returns
+        -------
+        ndarray of object, of shape (n_samples,)
+            With no threshold, no sample is a stranger.
         """
         threshold, (ids, distances) = self.threshold, self.search(X, 1)
         if ids.size == 0:
@@ -155,20 +202,32 @@ class Gallery:
         return ids[:, 0]
 
     def verify(self, X: SamplesLike, ids: Any) -> Array:
-        """Say whether each sample is within the threshold of an encoding of its claimed id.
+        """Say whether each sample is within the threshold of an embedding of its claimed id.
 
-        A claim to an id that is not enrolled is False.
+        Parameters
+        ----------
+        X : samples
+            In any form that the model's ``transform`` takes.
+        ids : id or array-like of shape (n_samples,)
+            Who each sample claims to be.
+
+        Returns
+        -------
+        ndarray of bool, of shape (n_samples,)
+            A claim to an id that is not enrolled is False.
         """
         id_map, threshold = self._id_map, self.threshold
         if threshold is None:
             raise ValueError("verify needs a threshold. Call calibrate, or set threshold.")
-        encodings = id_map.conform(embed(self.model, X))
-        claims = _check_ids(ids, len(encodings))
-        stored = {name: np.array(rows, float) for name, rows in id_map.encodings_of(claims).items()}
+        embeddings = id_map.conform(embed(self.model, X))
+        claims = _check_ids(ids, len(embeddings))
+        stored = {
+            name: np.array(rows, float) for name, rows in id_map.embeddings_of(claims).items()
+        }
         return np.array(
             [
                 claim in stored and np.linalg.norm(stored[claim] - row, axis=1).min() <= threshold
-                for row, claim in zip(encodings, claims, strict=True)
+                for row, claim in zip(embeddings, claims, strict=True)
             ]
         )
 
@@ -185,14 +244,20 @@ class Gallery:
         ids : array-like of shape (n_samples,)
             Who they really are.
         false_accept_rate : float, default=0.01
+            The share of strangers that may be admitted.
+
+        Returns
+        -------
+        self
+            This gallery.
         """
         check_number("false_accept_rate", false_accept_rate, high=1)
-        id_map, encodings = self._id_map, embed(self.model, X)
-        names = _check_ids(ids, len(encodings))
-        k, nearest_others = 1 + max(map(len, id_map.encodings_of(names).values()), default=0), []
+        id_map, embeddings = self._id_map, embed(self.model, X)
+        names = _check_ids(ids, len(embeddings))
+        k, nearest_others = 1 + max(map(len, id_map.embeddings_of(names).values()), default=0), []
         with start_workers(self.n_jobs) as workers:
             for block in row_blocks(len(names), BLOCK_ENTRIES // k):
-                found, distances = id_map.search(encodings[block], k, workers)
+                found, distances = id_map.search(embeddings[block], k, workers)
                 is_other = found != names[block, None]
                 nearest_others.append(distances.min(axis=1, where=is_other, initial=np.inf))
         impostors = np.concatenate(nearest_others)

@@ -1,4 +1,4 @@
-"""A classifier of pairs: same or different."""
+"""The classifier that labels a pair of samples as same or different."""
 
 import warnings
 from typing import Any, Self
@@ -66,7 +66,7 @@ def _learn(model: Any, samples: Any, pairs: Array, same: Array) -> None:
 
 
 def _fit_sigmoid(distances: Array, same: Array, share_same: float) -> tuple[float, float]:
-    """Platt's method, with each kind weighted back to its share of all the pairs."""
+    """Fit Platt's sigmoid, with each kind of pair weighted back to its share of all pairs."""
     centre, spread = distances.mean(), distances.std() or 1.0
     weights = np.where(same, share_same / same.mean(), (1 - share_same) / (1 - same.mean()))
     model = LogisticRegression(C=30).fit(((distances - centre) / spread)[:, None], same, weights)
@@ -75,9 +75,10 @@ def _fit_sigmoid(distances: Array, same: Array, share_same: float) -> tuple[floa
 
 
 class PairClassifier(ClassifierMixin, BaseEstimator):
-    """Says whether two samples are of the same class or person. See :doc:`/verification`.
+    """A classifier that says whether two samples are of the same class or person.
 
     It trains a learner on most pairs, and sets the threshold and the probabilities on the others.
+    See :doc:`/verification` for a guide.
 
     Parameters
     ----------
@@ -88,6 +89,7 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         Maximise the accuracy or F-beta, balance the two error rates, accept all that
         ``false_accept_rate`` allows, or use the given distance.
     beta : float, default=1.0
+        The weight of recall against precision, for ``threshold="f_beta"``.
     false_accept_rate : float, default=0.01
         The share of dissimilar pairs that ``threshold="false_accept"`` may accept.
     validation_fraction : float, default=0.3
@@ -98,11 +100,17 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
     Attributes
     ----------
     learner_ : estimator
+        The fitted copy of ``learner``.
     threshold_ : float
         Pairs are the same up to this distance. For a learner with a "logistic" or "chi2" head,
         the negated log-odds stand in for the distance.
     classes_ : ndarray of shape (2,)
         The labels of different and same.
+
+    References
+    ----------
+    Platt (1999). Probabilistic outputs for support vector machines and comparisons to regularized
+    likelihood methods. Advances in Large Margin Classifiers.
 
     Examples
     --------
@@ -145,7 +153,7 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         check_number("validation_fraction", self.validation_fraction, high=1)
 
     def _train(self, first: Any, second: Any, same: Array, identities: ArrayLike | None) -> Array:
-        """Return the pairs that training has not seen."""
+        """Fit the learner on some of the pairs, and return the positions of the others."""
         samples, pairs = distinct_samples(first, second)
         groups = linked_groups(pairs[same], pairs.max() + 1)
         if identities is None:
@@ -187,7 +195,7 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         pairs : array-like of shape (m, 2, ...)
-            Pairs of rows, pictures, strings or whatever else the learner takes.
+            Pairs of rows, images, strings or whatever else the learner takes.
         y : array-like of shape (m,)
             Booleans, 0 and 1, or -1 and +1. True and 1 mean the same.
         identities : array-like of shape (m, 2), optional
@@ -197,6 +205,7 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         Returns
         -------
         self
+            The fitted classifier.
         """
         with unchanged_on_error(self):
             self._check_parameters()
@@ -215,28 +224,71 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _measure(self, first: Any, second: Any) -> Array:
-        encodings = embed(self.learner_, first), embed(self.learner_, second, True)
-        return dissimilarities(self.learner_, *encodings)
+        embeddings = embed(self.learner_, first), embed(self.learner_, second, True)
+        return dissimilarities(self.learner_, *embeddings)
 
     def pair_distances(self, pairs: Any) -> Array:
-        """Return what ``threshold_`` is compared with, for pairs of shape (m, 2, ...)."""
+        """Compute the distance of each pair, which ``threshold_`` is compared with.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (m, 2, ...)
+            Pairs of samples, as for ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (m,)
+            The distances, or the negated log-odds of a learner with a trained head.
+        """
         check_is_fitted(self, "threshold_")
         return self._measure(*sides_of(pairs))
 
     def decision_function(self, pairs: Any) -> Array:
-        """Return ``threshold_`` minus each pair's distance, which is not negative for the same."""
+        """Compute ``threshold_`` minus the distance of each pair.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (m, 2, ...)
+            Pairs of samples, as for ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (m,)
+            Zero or more for a pair that is predicted to be the same.
+        """
         distances = self.pair_distances(pairs)
         return self.threshold_ - distances
 
     def predict(self, pairs: Any) -> Array:
-        """Label each pair by the threshold, with the labels that ``fit`` was given."""
+        """Label each pair as same or different, by the threshold.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (m, 2, ...)
+            Pairs of samples, as for ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (m,)
+            Labels from ``classes_``.
+        """
         is_same = self.decision_function(pairs) >= 0
         return self.classes_[is_same.astype(np.intp)]
 
     def predict_proba(self, pairs: Any) -> Array:
-        """Return the probabilities of different and same, of shape (m, 2).
+        """Estimate the probability that each pair is different, and that it is the same.
 
-        They assume that the same is as common as in ``fit``, and do not depend on the threshold.
+        They assume that similar pairs are as common as in ``fit``, and ignore the threshold.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (m, 2, ...)
+            Pairs of samples, as for ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (m, 2)
+            The columns follow ``classes_``.
         """
         distances = self.pair_distances(pairs)
         log_odds = self._sigmoid[0] * distances + self._sigmoid[1]
