@@ -15,7 +15,7 @@ def dense(rows: Samples) -> Array:
 
 
 def take_rows(rows: Samples, indices: Array) -> Samples:
-    """``rows[indices]``, which NumPy's ``take`` does in half the time."""
+    """Return ``rows[indices]``, which NumPy's ``take`` does in half the time."""
     return rows[indices] if sparse.issparse(rows) else rows.take(indices, axis=0)
 
 
@@ -24,7 +24,7 @@ def squared_norms(rows: Array) -> Array:
 
 
 def content_keys(rows: Samples) -> Array:
-    """One number per row, equal for equal rows. Scaling or shifting all rows keeps its order."""
+    """Hash each row to one number, in an order that scaling or shifting all rows keeps."""
     direction = np.random.default_rng(0).uniform(1, 2, rows.shape[1])
     if sparse.issparse(rows):
         return rows @ direction
@@ -33,15 +33,20 @@ def content_keys(rows: Samples) -> Array:
 
 
 def principal_axes(symmetric: Array) -> tuple[Array, Array]:
-    """Eigenvalues in falling order, and the eigenvectors as columns."""
+    """Return the eigenvalues in falling order, and the eigenvectors as columns."""
     values, vectors = np.linalg.eigh(symmetric)
     return values[::-1], np.ascontiguousarray(vectors[:, ::-1])
 
 
 def cholesky(symmetric: Array) -> Array | None:
-    """The upper factor, or None if the matrix is not positive definite."""
+    """Return the upper Cholesky factor, or None if the matrix is not positive definite."""
     factor, failure = lapack.dpotrf(symmetric.T)
     return None if failure else factor
+
+
+def log_det(upper: Array) -> float:
+    """Return the log-determinant of a matrix from its Cholesky factor."""
+    return 2 * float(np.log(np.diag(upper)).sum())
 
 
 def cholesky_inverse(upper: Array) -> Array:
@@ -50,7 +55,7 @@ def cholesky_inverse(upper: Array) -> Array:
 
 
 def psd_factor(matrix: Array) -> Array:
-    """A square L for which LᵀL is the nearest positive semidefinite matrix."""
+    """Return a square L for which LᵀL is the nearest positive semidefinite matrix."""
     values, vectors = principal_axes(matrix)
     return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
 

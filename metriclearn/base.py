@@ -1,4 +1,4 @@
-"""The contract that every learner keeps."""
+"""The base classes, which give every learner the same methods."""
 
 import warnings
 from dataclasses import dataclass
@@ -42,11 +42,11 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     _stored: tuple[str, ...] = ("n_features_in_?", "feature_names_in_?")
 
     def _embed(self, X: SamplesLike) -> Array:
-        """``transform``, untouched by ``set_output``."""
+        """Return the embeddings as an array, whatever ``set_output`` asks of ``transform``."""
         raise NotImplementedError
 
     def _embed_other(self, B: SamplesLike) -> Array:
-        """``_embed`` for the second side of a comparison, which may be another domain."""
+        """Embed the second side of a comparison, which may be another domain."""
         return self._embed(B)
 
     def transform(self, X: SamplesLike) -> Array:
@@ -54,11 +54,13 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
         Parameters
         ----------
-        X : samples, as for ``fit``
+        X : samples
+            Samples of the kind that ``fit`` was given.
 
         Returns
         -------
         ndarray of shape (n_samples, n_components)
+            The embeddings.
         """
         return self._embed(X)
 
@@ -67,11 +69,13 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
         Parameters
         ----------
-        A, B : samples, as many in each
+        A, B : samples
+            Two sets of as many samples, of the kind that ``fit`` was given.
 
         Returns
         -------
         ndarray of shape (n_pairs,)
+            The distances.
         """
         n_jobs = getattr(self, "n_jobs", None)
         return distances.paired_distances(self._embed(A), self._embed_other(B), n_jobs=n_jobs)
@@ -82,12 +86,14 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         Parameters
         ----------
         A : samples
+            Samples of the kind that ``fit`` was given.
         B : samples, optional
-            Defaults to A.
+            Further samples. Defaults to A.
 
         Returns
         -------
         ndarray of shape (n_a, n_b)
+            The distances.
         """
         others = None if B is None else self._embed_other(B)
         n_jobs = getattr(self, "n_jobs", None)
@@ -117,7 +123,7 @@ class MahalanobisDistance:
 
 
 def _is_lazy(X: SamplesLike) -> bool:
-    """Whether X is a Dask array of rows."""
+    """Say whether X is a Dask array of rows."""
     return hasattr(X, "__dask_graph__") and hasattr(X, "map_blocks") and X.ndim == 2
 
 
@@ -177,6 +183,7 @@ class LinearLearner(MetricLearner):
         Returns
         -------
         ndarray of shape (n_features, n_features)
+            The positive semidefinite matrix A.
         """
         check_is_fitted(self, "components_")
         if self.n_features_in_**2 > MOST_COMPONENT_ENTRIES:
@@ -194,7 +201,7 @@ class LinearLearner(MetricLearner):
         Returns
         -------
         callable
-            ``f(u, v, squared=False) -> float``
+            The function ``f(u, v, squared=False) -> float``.
         """
         check_is_fitted(self, "components_")
         return MahalanobisDistance(self.components_.copy())
@@ -208,7 +215,13 @@ class LinearLearner(MetricLearner):
 class IterativeLearner(LinearLearner):
     """A linear learner that iterates to a proven gap, or if it is not convex to a local minimum."""
 
-    _stored: tuple[str, ...] = ("objective_", "duality_gap_", "converged_", "n_iter_", "history_")
+    _stored: tuple[str, ...] = (
+        "objective_",
+        "duality_gap_",
+        "converged_",
+        "n_iter_",
+        "history_",
+    )
 
     tol: float
     max_iter: int

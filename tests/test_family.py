@@ -1,5 +1,8 @@
 """The other classical learners, each against an independent statement of its problem."""
 
+import re
+from pathlib import Path
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -90,6 +93,20 @@ def test_lsml_reaches_the_optimum_with_weights(seed):
     means = cp.hstack([cp.geo_mean(cp.hstack([raised[t], far[t]])) for t in range(15)])
     objective = weights @ (raised + far - 2 * means) + 0.5 * divergence(A)
     assert_certified(model, optimum(objective, [raised >= squares(A, X, listed[:, :2])]))
+
+
+def test_the_learner_that_the_contributing_page_adds_is_short_and_certified():
+    page = (Path(__file__).parent.parent / "docs" / "contributing.md").read_text("utf-8")
+    source, names = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[0], {"__name__": "new"}
+    exec(source, names)
+    X, y = small_problem(0)
+    pairs, same = pairs_from_labels(y, 20, random_state=0)
+    model = names["LogisticMetric"](alpha=0.5, prior=PRIOR).fit_pairs(X, pairs, same)
+    A = cp.Variable((3, 3), PSD=True)
+    excess = cp.multiply(np.where(same, 1, -1), squares(A, X, pairs) - 5)
+    assert_certified(model, optimum(cp.sum(cp.logistic(excess)) + 0.5 * divergence(A)))
+    assert model.duality_gap_ <= model.tol
+    assert source.count("\n") < 60
 
 
 @pytest.mark.parametrize("sparsity", [0.02, 0.3])

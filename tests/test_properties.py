@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from metriclearn import LFDA, LMNN, LSML, MMC, SCML
+from metriclearn import LFDA, LMNN, LSML, MMC, SCML, Covariance
 from tests.support import LEARNERS, PUBLISHED, assert_same_metric, build, seeds, small_problem
 
 for_every_learner = pytest.mark.parametrize("learner", LEARNERS)
@@ -21,17 +21,25 @@ def regularised(learner, alpha, **options):
     return build(learner, alpha=alpha, gamma=alpha, **options)
 
 
-@for_every_learner
+@pytest.mark.parametrize("learner", [kind for kind in LEARNERS if kind is not SCML])
 @settings(max_examples=8)
-@given(seeds, alphas, st.integers(1, 6), st.integers(2, 5), st.booleans())
-def test_the_result_is_a_pseudometric(learner, seed, alpha, n_features, n_classes, reduce):
+@given(seeds, st.integers(1, 6), st.integers(2, 5), st.booleans())
+def test_the_defaults_collapse_no_direction(learner, seed, n_features, n_classes, reduce):
+    """Any map gives a pseudometric. Only one of full rank keeps distinct rows apart."""
     X, y = small_problem(seed, 30, n_features, n_classes, apart=2)
-    model = regularised(learner, alpha, n_components=1 if reduce else None).fit(X, y)
-    A, D = model.get_mahalanobis_matrix(), model.pairwise_distances(X)
-    assert np.linalg.eigvalsh(A).min() >= -1e-12 * np.trace(A)
-    assert (D == D.T).all()
-    assert (np.diag(D) == 0).all()
-    assert (D[:, None] <= D[:, :, None] + D + 1e-9 * D.max()).all()
+    model = build(learner, n_components=1 if reduce else None).fit(X, y)
+    assert np.linalg.matrix_rank(model.components_, rtol=1e-6) == (1 if reduce else n_features)
+    assert np.count_nonzero(model.pairwise_distances(X)) == 30 * 29
+
+
+@pytest.mark.parametrize("learner", [kind for kind in LEARNERS if kind is not Covariance])
+@settings(max_examples=4)
+@given(seeds, st.integers(0, 3))
+def test_the_feature_that_tells_the_classes_apart_weighs_most(learner, seed, informative):
+    X, y = np.random.default_rng(seed).normal(size=(90, 4)), np.arange(90) % 3
+    X[:, informative] += 3 * y
+    weights = np.diag(build(learner).fit(X / X.std(axis=0), y).get_mahalanobis_matrix())
+    assert weights[informative] > 1.5 * np.delete(weights, informative).mean()
 
 
 @for_every_learner

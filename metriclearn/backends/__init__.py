@@ -1,4 +1,4 @@
-"""Places where LMNN's sum over impostors can run. Each is a ``Hinge``, for the same solvers."""
+"""Back ends that run LMNN's sum over impostors. Each is a ``Hinge``, for the same solvers."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""What every back end leaves at home."""
+"""The part of a hinge that stays in the calling process, whatever the back end."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,14 @@ from metriclearn.objectives.impostor_hinge import ImpostorHinge
 
 
 class MovedHinge:
-    """The start's estimate takes only a sample, and cvxpy's problems are small."""
+    """The base of the hinges that run elsewhere, with the methods too cheap to be worth moving."""
 
-    def __init__(self, home: ImpostorHinge) -> None:
-        self._home = home
-        self.points, self.margin, self.least_weight = home.points, home.margin, home.least_weight
+    def __init__(self, local: ImpostorHinge) -> None:
+        self._local = local
+        self.points, self.margin, self.least_weight = local.points, local.margin, local.least_weight
 
     def by_margin(self, factor: Array) -> Callable[[float], float]:
-        return self._home.by_margin(factor)
+        return self._local.by_margin(factor)
 
     def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
-        return self._home.triplets(factor, width)
+        return self._local.triplets(factor, width)

@@ -15,19 +15,19 @@ from metriclearn.objectives.impostor_hinge import FIRST_ALLOWANCE, SLACK, Impost
 
 
 class TorchHinge(MovedHinge):
-    """Pairs of an anchor and an impostor are held as keys, ``anchor * n_rows + impostor``."""
+    """A ``Hinge`` on a torch device, which holds each pair as ``anchor * n_rows + impostor``."""
 
-    def __init__(self, home: ImpostorHinge, device: torch.device) -> None:
-        super().__init__(home)
-        self._device, n_dims = device, home.points.n_dims
+    def __init__(self, local: ImpostorHinge, device: torch.device) -> None:
+        super().__init__(local)
+        self._device, n_dims = device, local.points.n_dims
         self._tile_entries = 2**21 if device.type == "cpu" else 2**27
-        self._rows = self._tensor(home.points.project(np.eye(n_dims))[:, :n_dims])
-        self._classes = self._tensor(home.class_ranges[:, 0])
-        self._groups = None if home.groups is None else self._tensor(home.groups)
-        counts = np.diff(home.targets.starts)
+        self._rows = self._tensor(local.points.project(np.eye(n_dims))[:, :n_dims])
+        self._classes = self._tensor(local.class_ranges[:, 0])
+        self._groups = None if local.groups is None else self._tensor(local.groups)
+        counts = np.diff(local.targets.starts)
         is_target = np.arange(counts.max()) < counts[:, None]
         table = np.zeros(is_target.shape, np.int64)
-        table[is_target] = home.targets.partners
+        table[is_target] = local.targets.partners
         self._targets, self._is_target = self._tensor(table), self._tensor(is_target)
         self._allowance, self._most = FIRST_ALLOWANCE, most_pairs(len(counts))
         self._stored: Tensor | None = None
@@ -36,7 +36,7 @@ class TorchHinge(MovedHinge):
         return torch.tensor(values, device=self._device)
 
     def _project(self, factor: Array, dtype: DTypeLike = np.float64) -> tuple[Tensor, Tensor]:
-        """The mapped rows, and the margin plus the squared distance to each target."""
+        """Return the mapped rows, and the margin plus the squared distance to each target."""
         mapping = self._tensor(factor.T.astype(dtype))
         mapped = self._rows.to(mapping.dtype) @ mapping
         to_targets = [(mapped - mapped[column]).square().sum(dim=1) for column in self._targets.T]
@@ -94,8 +94,8 @@ class TorchHinge(MovedHinge):
         for targets, weights in zip(self._targets.T, target_weights.T, strict=True):
             add_pairs(torch.arange(n_rows, device=self._device), targets, weights)
         gradient = (rows.T @ forces).double().cpu().numpy()
-        exact, rounded, slope_sum = sums.tolist()
-        return HingeSums(exact, rounded, slope_sum, (gradient + gradient.T) / 2)
+        exact, smoothed, slope_sum = sums.tolist()
+        return HingeSums(exact, smoothed, slope_sum, (gradient + gradient.T) / 2)
 
     def renew(self, factor: Array, width: float, keep: bool) -> float | None:
         mapped, reaches = self._project(factor)

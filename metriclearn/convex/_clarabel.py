@@ -24,7 +24,7 @@ def check_size(n_constraints: int, n_dims: int, diagonal: bool = False) -> None:
 
 
 def quadratic_coefficients(vectors: Array) -> Array:
-    """Row t, times the upper triangle of a symmetric M, is ``vectors[t] @ M @ vectors[t]``."""
+    """Return a row for each vector v, whose product with the upper triangle of M is vᵀ M v."""
     first, second = np.triu_indices(vectors.shape[1])
     return vectors[:, first] * vectors[:, second] * np.where(first == second, 1, 2)
 

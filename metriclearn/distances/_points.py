@@ -39,20 +39,20 @@ class Points(ABC):
 
     @abstractmethod
     def project(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
-        """The points times ``factor.T``, padded with zero columns. The next call may reuse it."""
+        """Return the points times ``factor.T``, padded with zeros, in a buffer that is reused."""
 
     @abstractmethod
     def measure(self, factor: Array, pairs: PairList, dtype: DTypeLike = np.float64) -> Array:
-        """The squared distances under ``factor`` of a list that covers every row."""
+        """Return the squared distances under ``factor`` of a list that covers every row."""
 
     def scatter_of(self, pairs: PairList, weights: Array, dtype: DTypeLike = np.float64) -> Array:
-        """:meth:`scatter` for one list that covers every row."""
+        """Apply :meth:`scatter` to one list that covers every row."""
         rows = self.blocks
         return self.scatter(lambda b: [(pairs.part(rows[b]), weights[pairs.span(rows[b])])], dtype)
 
     @abstractmethod
     def scatter(self, weighted_pairs: WeightedPairs, dtype: DTypeLike = np.float64) -> Array:
-        """The sum of w (u - v)(u - v)ᵀ over the pairs of every block."""
+        """Sum w (u - v)(u - v)ᵀ over the pairs of every block."""
 
 
 class _DensePoints(Points):
@@ -62,7 +62,7 @@ class _DensePoints(Points):
         self._rows: dict[np.dtype, Array] = {np.dtype(np.float64): self._times(X, basis, "points")}
 
     def _buffer(self, name: str, n_columns: int, dtype: DTypeLike) -> Array:
-        """Fresh memory costs a page fault per 4 kB, so each use keeps its own, in either dtype."""
+        """Return the named buffer, which is kept since fresh memory costs a page fault per 4 kB."""
         n_bytes = self.n_rows * n_columns * np.dtype(dtype).itemsize
         if name not in self._buffers or len(self._buffers[name]) < n_bytes:
             self._buffers[name] = np.empty(self.n_rows * n_columns * 8, np.uint8)
@@ -115,7 +115,7 @@ class _DensePoints(Points):
 
 
 class _SparsePoints(Points):
-    """Never forms ``X @ basis``, which is dense."""
+    """Points of a sparse X, for which the dense ``X @ basis`` is never formed."""
 
     def __init__(self, X: Samples, basis: Array, workers: Workers) -> None:
         super().__init__(X.shape[0], basis.shape[1], workers)
@@ -155,5 +155,5 @@ class _SparsePoints(Points):
 
 
 def make_points(X: Samples, basis: Array, workers: Workers) -> Points:
-    """Dense samples must be centred."""
+    """Return the points ``X @ basis``. A dense X must be centred."""
     return (_SparsePoints if sparse.issparse(X) else _DensePoints)(X, basis, workers)

@@ -11,7 +11,7 @@ from metriclearn._typing import Array, Samples
 
 
 def pair_blocks(X: Samples, n_pairs: int) -> list[slice]:
-    """Blocks of pairs whose differences stay in the cache, or at least in bounded memory."""
+    """Return blocks of pairs whose differences stay in the cache, or at least in bounded memory."""
     if sparse.issparse(X):
         return row_blocks(n_pairs, BLOCK_ENTRIES // (1 + 2 * X.nnz // X.shape[0]))
     return row_blocks(n_pairs, max(256, BLOCK_ENTRIES // 16 // X.shape[1]))
@@ -31,12 +31,12 @@ def squared_differences(X: Samples, pairs: Array) -> Iterator[tuple[slice, Sampl
 
 
 def pair_lengths(X: Samples, pairs: Array) -> Array:
-    """The squared Euclidean distance of each pair."""
+    """Return the squared Euclidean distance of each pair."""
     return np.concatenate([squares.sum(axis=1) for _, squares in squared_differences(X, pairs)])
 
 
 def pair_scatter(X: Samples, pairs: Array, weights: Array, workers: Workers) -> Array:
-    """Accurate enough to tell a null space from small eigenvalues, at d² operations per pair."""
+    """Sum w (u - v)(u - v)ᵀ from the differences themselves, at d² operations per pair."""
     blocks = pair_blocks(X, len(pairs))
 
     def add_up(group: slice) -> Array:
@@ -57,7 +57,7 @@ def pair_scatter(X: Samples, pairs: Array, weights: Array, workers: Workers) -> 
 def within_scatter(
     X: Samples, bounds: Array, workers: Workers, weights: Array | None = None
 ) -> Array:
-    """The weighted sum of the scatters of the groups ``X[bounds[g]:bounds[g + 1]]``."""
+    """Sum the weighted scatters of the groups ``X[bounds[g]:bounds[g + 1]]``."""
     sizes = np.diff(bounds)
     weights = np.ones(len(sizes)) if weights is None else weights
     # Differences from each group's first row stay sparse, and cancel few digits.
@@ -69,7 +69,7 @@ def within_scatter(
 
 
 def identical_rows(X: Samples, pairs: Array) -> Array:
-    """Which pairs join two equal rows."""
+    """Say which pairs join two equal rows."""
     # One random projection sets nearly all unequal rows apart, without gathering them.
     keys = content_keys(X)
     identical = keys[pairs[:, 0]] == keys[pairs[:, 1]]

@@ -1,4 +1,4 @@
-"""What a linear learner sets up before it solves anything."""
+"""The set-up that the linear learners share: the prior, the threads and the log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,14 +20,14 @@ from metriclearn.solvers.solution import History
 
 
 class FitContext(NamedTuple):
-    """The training rows, and the factor for each feature under which the prior is Euclidean."""
+    """What one fit works with. Multiplied by ``scales``, the features have a Euclidean prior."""
 
     X: Samples
     scales: Array
     workers: Workers
     history: History
 
-    def frame(self) -> WorkingBasis:
+    def working_basis(self) -> WorkingBasis:
         return WorkingBasis(self.X, self.scales, self.workers)
 
 
@@ -57,7 +57,7 @@ def in_class_order(X: Samples, y: ArrayLike) -> tuple[Samples, ClassRanges]:
 def distinct_constraints(
     name: str, X: Samples, listed: ArrayLike, width: int, sample_weight: ArrayLike | None
 ) -> tuple[Samples, Array, Array]:
-    """The rows that are used, each constraint once as indices into them, and the summed weights."""
+    """Return the used rows, each constraint once as indices into them, and the summed weights."""
     indices = check_indices(name, listed, width, X.shape[0])
     weights = check_weights(sample_weight, len(indices))
     used, indices = np.unique(indices[weights > 0].ravel(), return_inverse=True)
@@ -66,5 +66,5 @@ def distinct_constraints(
 
 
 def ranking_tolerance(tol: float) -> float:
-    """The gap at which a pass may stop if it only has to rank neighbours."""
+    """Return the gap at which a pass may stop if it only has to rank neighbours."""
     return max(tol, min(10 * tol, 0.1))

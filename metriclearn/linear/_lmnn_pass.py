@@ -1,7 +1,7 @@
 """One pass of LMNN: the problem for fixed targets, from whitening to a solved map."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,11 +16,12 @@ from metriclearn.convex.large_margin import solve_large_margin
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import Points, make_points
 from metriclearn.distances._scatter import differences, pair_scatter
-from metriclearn.linear._whitening import Whitening, free_groups, whiten
+from metriclearn.linear._whitening import Whitening, null_space_groups, whiten
 from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.hinge import Hinge, ListedHinge
 from metriclearn.objectives.impostor_hinge import ImpostorHinge
 from metriclearn.objectives.large_margin import LargeMargin
+from metriclearn.objectives.penalties import LogDetPenalty
 from metriclearn.solvers.cutting_planes import minimise_by_cuts
 from metriclearn.solvers.lbfgs import LBFGS
 from metriclearn.solvers.projected_gradient import ProjectedGradient
@@ -29,16 +30,20 @@ from metriclearn.solvers.working_set import minimise_in_rounds
 
 
 class Supervision(Protocol):
+    """The targets and the triplets of one pass."""
+
     @property
     def targets(self) -> PairList: ...
 
     def hinge(
         self, points: Points, covariance: Array, margin: float, groups: Array | None
     ) -> Hinge | None:
-        """The triplets that lie within one group, or None if there are none."""
+        """Return the hinge of the triplets that lie within one group, if there are any."""
 
 
-class Labelled(NamedTuple):
+class FromLabels(NamedTuple):
+    """Supervision in which every row of another class may be an impostor."""
+
     targets: PairList
     classes: ClassRanges
 
@@ -54,7 +59,9 @@ class Labelled(NamedTuple):
         return ImpostorHinge(points, covariance, ranges, self.targets, margin, groups)
 
 
-class Listed(NamedTuple):
+class FromTriplets(NamedTuple):
+    """Supervision by a list of weighted triplets."""
+
     targets: PairList
     triplets: Array
     weights: Array
@@ -72,9 +79,9 @@ class Listed(NamedTuple):
 
 @dataclass(frozen=True)
 class PassSolver:
-    """Solves passes in one frame. Starts and solutions are maps of that frame."""
+    """The solver of one fit's passes. Starts and solutions are maps of its working basis."""
 
-    frame: WorkingBasis
+    working: WorkingBasis
     n_components: int
     margin: float
     push_weight: float
@@ -88,20 +95,20 @@ class PassSolver:
     def solve(self, supervision: Supervision, start: Array | None, tol: float) -> Solution:
         pairs = supervision.targets.to_array()
         if self.solver == "cvxpy":
-            check_size(len(pairs), self.frame.n_dims)
-        scatter = pair_scatter(self.frame.rows, pairs, np.ones(len(pairs)), self.workers)
+            check_size(len(pairs), self.working.n_dims)
+        scatter = pair_scatter(self.working.rows, pairs, np.ones(len(pairs)), self.workers)
         # The prior is scaled to a mean squared target distance of 1, whatever the margin.
         typical = np.trace(scatter) / len(pairs)
-        if typical < 1e-24 * self.frame.n_dims:
-            typical = np.trace(self.frame.covariance)
+        if typical < 1e-24 * self.working.n_dims:
+            typical = np.trace(self.working.covariance)
         whitening = whiten((1 - self.push_weight) * scatter, self.alpha, typical)
-        groups = free_groups(self.frame, whitening.free)
+        groups = null_space_groups(self.working, whitening.null_space)
         if whitening.basis.size == 0:  # every target is a copy of its row
-            nothing = np.zeros((self.frame.n_dims, 1))
+            nothing = np.zeros((self.working.n_dims, 1))
             whitening = whitening._replace(basis=nothing, inverse=nothing, precision=np.zeros(1))
 
-        points = make_points(self.frame.rows, whitening.basis, self.workers)
-        covariance = whitening.basis.T @ self.frame.covariance @ whitening.basis
+        points = make_points(self.working.rows, whitening.basis, self.workers)
+        covariance = whitening.basis.T @ self.working.covariance @ whitening.basis
         hinge = supervision.hinge(points, covariance, self.margin, groups and groups.labels)
         if isinstance(hinge, ImpostorHinge):
             hinge = self.backend(hinge, whitening.basis)
@@ -109,7 +116,8 @@ class PassSolver:
             solution = Solution(np.zeros((1, points.n_dims)), 0.0, 0.0, True, 0)
             self.history.record(0, 0.0, 0.0)
         else:
-            objective = LargeMargin(hinge, self.push_weight, self.alpha, whitening.precision)
+            penalty = LogDetPenalty(self.alpha, whitening.precision)
+            objective = LargeMargin(hinge, self.push_weight, penalty)
             size = np.sqrt(self.margin * len(pairs))
             first = None if start is None else start @ whitening.inverse
             solution = self._minimise(objective, whitening, covariance, first, size, tol)
@@ -119,17 +127,17 @@ class PassSolver:
         if groups is not None:
             reach = self.margin + points.measure(solution.factor, supervision.targets).max()
             factor = np.vstack([np.sqrt(reach) * groups.factor, factor])
-            factor, is_cut = self.frame.leading_rows(factor, self.n_components)
+            factor, is_cut = self.working.leading_rows(factor, self.n_components)
             if is_cut:
                 solution = replace(solution, objective=self._value(supervision, factor), gap=np.nan)
         return replace(solution, factor=factor)
 
     def _value(self, supervision: Supervision, factor: Array) -> float:
-        """The objective of any map of the frame, without a prior."""
-        points = make_points(self.frame.rows, factor.T, self.workers)
+        """Return the objective of any map of the working basis, without a prior."""
+        points = make_points(self.working.rows, factor.T, self.workers)
         identity = np.eye(len(factor))
         hinge = supervision.hinge(
-            points, factor @ self.frame.covariance @ factor.T, self.margin, None
+            points, factor @ self.working.covariance @ factor.T, self.margin, None
         )
         assert hinge is not None
         pull = points.measure(identity, supervision.targets).sum()
@@ -152,38 +160,30 @@ class PassSolver:
             first = objective.best_multiple(first)
         limits = tol, self.max_iter, self.history
         if on_factor:
-            optimiser = LBFGS(objective, first.shape)
+            optimiser = LBFGS(first.shape)
             return minimise_in_rounds(objective, optimiser, first, *limits, start is not None)
         if self.solver == "cvxpy":
-            solution = minimise_by_cuts(
-                objective, self._conic_solver(objective, whitening), first, *limits
-            )
+            solve = partial(self._solve_conic, whitening.basis)
+            solution = minimise_by_cuts(objective, solve, first, *limits)
         else:
-            solution = minimise_in_rounds(objective, ProjectedGradient(objective), first, *limits)
+            solution = minimise_in_rounds(objective, ProjectedGradient(), first, *limits)
         if rank == n_dims:
             return solution
         # A limit on the rank is not convex, so only L-BFGS can finish the job.
         self.history.skip(solution.n_iter)
         first = _starting_factor(solution.factor, covariance, rank, size)
-        return minimise_in_rounds(objective, LBFGS(objective, first.shape), first, *limits)
+        return minimise_in_rounds(objective, LBFGS(first.shape), first, *limits)
 
-    def _conic_solver(
-        self, objective: LargeMargin, whitening: Whitening
-    ) -> Callable[[Array, Array], tuple[Array, Array]]:
-        def solve(triplets: Array, weights: Array) -> tuple[Array, Array]:
-            check_size(len(triplets), whitening.basis.shape[1])
-            to_targets, to_impostors = (
-                differences(self.frame.rows, triplets[:, [0, column]]) @ whitening.basis
-                for column in (1, 2)
-            )
-            costs = objective.step_push * weights
-            return solve_large_margin(to_targets, to_impostors, costs, self.margin, self.alpha)
-
-        return solve
+    def _solve_conic(self, basis: Array, triplets: Array, costs: Array) -> tuple[Array, Array]:
+        check_size(len(triplets), basis.shape[1])
+        to_targets, to_impostors = (
+            differences(self.working.rows, triplets[:, [0, column]]) @ basis for column in (1, 2)
+        )
+        return solve_large_margin(to_targets, to_impostors, costs, self.margin, self.alpha)
 
 
 def _starting_factor(start: Array | None, covariance: Array, rank: int, size: float) -> Array:
-    """A map with ``rank`` independent rows: L-BFGS cannot revive a row that is zero."""
+    """Return a map with ``rank`` independent rows, since L-BFGS cannot revive a zero row."""
     n_dims = len(covariance)
     if start is None or not start.any():
         # Favour the directions in which rows differ much more than targets do.

@@ -17,26 +17,28 @@ from metriclearn.distances._points import make_points
 from metriclearn.distances._scatter import differences, pair_scatter
 from metriclearn.linear._pair_learner import WeightedPairs
 from metriclearn.linear._prior import feature_variances
-from metriclearn.linear._whitening import free_groups, whiten
+from metriclearn.linear._whitening import null_space_groups, whiten
 from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.separation import (
-    DiagonalSpectrum,
-    IndexedSpectrum,
+    DiagonalDifferences,
+    IndexedDifferences,
+    PairDifferences,
     Separation,
-    Spectrum,
-    StoredSpectrum,
+    StoredDifferences,
     spread,
 )
-from metriclearn.solvers.descent import descend
+from metriclearn.solvers.descent import minimise_to_gap
 from metriclearn.solvers.projected_gradient import ProjectedGradient
 from metriclearn.solvers.solution import History, Solution, relative_gap
 
-# The prior's share of the numerator, per unit of alpha. At 1, it hides the correlations among
+# The prior's share of the cost, per unit of alpha. At 1, it hides the correlations among
 # similar pairs long before the determinant has stopped the rank from collapsing.
 SHRINKAGE = 1 / 8
 
 
 class Options(NamedTuple):
+    """The parameters of MMC that define and stop one solve."""
+
     alpha: float
     squared: bool
     solver: str
@@ -45,13 +47,13 @@ class Options(NamedTuple):
 
 
 class _Problem(ABC):
-    """A subclass whitens, and says how whitened factors relate to the features."""
+    """MMC for given pairs. A subclass whitens, and relates whitened factors to the features."""
 
     _is_diagonal: bool
-    _spectrum: Spectrum
+    _whitened: PairDifferences
     _precision: Array
-    # A map that parts dissimilar pairs and no similar one, if there is such a map.
-    _free_solution: Array | None = None
+    # A map that separates dissimilar pairs and no similar one, if there is such a map.
+    _zero_cost_solution: Array | None = None
 
     def __init__(self, dissimilar: WeightedPairs, options: Options) -> None:
         self._dissimilar, self._options = dissimilar, options
@@ -76,7 +78,7 @@ class _Problem(ABC):
         return spread(squared_distances, self._dissimilar.weights, self._options.squared)
 
     def _prior_terms(self, prior_distances: Array, variances: Array) -> tuple[float, float]:
-        """The prior's weight in the numerator, and its precision, at which its spread is 1."""
+        """Return the prior's weight in the cost, and the precision at which its spread is 1."""
         precision = self._spread(prior_distances) if self._share else 1.0
         # Where similar rows are all copies, they give the prior no scale of their own.
         pull = float(variances.mean() or 1.0)
@@ -84,9 +86,9 @@ class _Problem(ABC):
 
     def _minimise(self, start: Array | None, history: History) -> Solution:
         options, weights = self._options, self._dissimilar.weights
-        n_dims = self._spectrum.n_dims
+        n_dims = self._whitened.n_dims
         objective = Separation(
-            self._spectrum, weights, options.squared, self._share, self._precision
+            self._whitened, weights, options.squared, self._share, self._precision
         )
         identity = np.ones(n_dims) if self._is_diagonal else np.eye(n_dims)
         if options.solver == "cvxpy":
@@ -99,7 +101,7 @@ class _Problem(ABC):
                 self._share,
             )
             point = objective.proximal_point(matrix, 1e-20)
-            gap = relative_gap(point.exact, objective.floor(point))
+            gap = relative_gap(point.exact, objective.dual_bound(point))
             history.record(1, point.exact, gap)
             return Solution(point.factor, point.exact, gap, gap <= options.tol, 1)
 
@@ -110,28 +112,30 @@ class _Problem(ABC):
         if start is not None and (matrix := self._whitened_matrix(start)).any():
             warm = objective.proximal_point(matrix / np.vdot(matrix, identity), 1e-20)
             first = min(first, warm, key=lambda point: point.value)
-        optimiser = ProjectedGradient(objective)
-        return descend(objective, optimiser, first, options.tol, options.max_iter, history)
+        optimiser = ProjectedGradient()
+        return minimise_to_gap(objective, optimiser, first, options.tol, options.max_iter, history)
 
     def solve(self, start: Array | None, n_components: int, history: History) -> Solution:
-        """The solution's factor is ``components_``, scaled to meet the constraint exactly."""
-        if self._free_solution is None:
+        """Solve, and return ``components_`` as the factor, scaled to meet the constraint."""
+        if self._zero_cost_solution is None:
             solution = self._minimise(start, history)
             solution = replace(solution, factor=self._unwhitened(solution.factor))
         else:
-            solution = Solution(self._free_solution, 0.0, 0.0, True, 0)
+            solution = Solution(self._zero_cost_solution, 0.0, 0.0, True, 0)
             history.record(0, 0.0, 0.0)
         history.end_pass(solution.n_iter)
         factor, is_cut = self._leading(solution.factor, n_components)
         pull, reached = self._pull_and_spread(factor)
         if reached == 0:
-            raise ValueError(f"n_components={n_components} parts no dissimilar pair. Raise it.")
+            raise ValueError(f"n_components={n_components} separates no dissimilar pair. Raise it.")
         if is_cut:
             solution = replace(solution, objective=pull / reached, gap=np.nan)
         return replace(solution, factor=self._components(factor / np.sqrt(reached), n_components))
 
 
 class FullProblem(_Problem):
+    """MMC with a full matrix."""
+
     _is_diagonal = False
 
     def __init__(
@@ -148,50 +152,54 @@ class FullProblem(_Problem):
         if not stores:
             dissimilar = dissimilar.where(np.argsort(dissimilar.pairs[:, 0]))
         super().__init__(dissimilar, options)
-        self._frame = frame = WorkingBasis(X, scales, workers)
+        self._working = working = WorkingBasis(X, scales, workers)
         self._workers, pairs = workers, self._dissimilar.pairs
-        self._differences = dense(differences(frame.rows, pairs)) if stores else None
-        self._scatter = pair_scatter(frame.rows, *similar, workers)
-        ones = np.ones(frame.n_dims)
-        lengths = DiagonalSpectrum(frame.rows, ones, pairs).measure(ones) if self._share else ones
+        self._stored = dense(differences(working.rows, pairs)) if stores else None
+        self._scatter = pair_scatter(working.rows, *similar, workers)
+        ones = np.ones(working.n_dims)
+        lengths = (
+            DiagonalDifferences(working.rows, ones, pairs).measure(ones) if self._share else ones
+        )
         weight, precision = self._prior_terms(lengths, np.diag(self._scatter))
         self._whitening = whiten(self._scatter, weight, precision)
         self._precision = self._whitening.precision
-        groups = free_groups(frame, self._whitening.free)
+        groups = null_space_groups(working, self._whitening.null_space)
         if groups is not None and (groups.labels[pairs[:, 0]] != groups.labels[pairs[:, 1]]).any():
-            self._free_solution = groups.factor
+            self._zero_cost_solution = groups.factor
         else:
-            self._spectrum = self._spectrum_in(self._whitening.basis)
+            self._whitened = self._differences_in(self._whitening.basis)
 
-    def _spectrum_in(self, basis: Array) -> Spectrum:
-        if self._differences is not None:
-            return StoredSpectrum(basis.T @ self._differences.T)
-        points = make_points(self._frame.rows, basis, self._workers)
-        return IndexedSpectrum(points, PairList.from_sorted(self._dissimilar.pairs, points.n_rows))
+    def _differences_in(self, basis: Array) -> PairDifferences:
+        if self._stored is not None:
+            return StoredDifferences(basis.T @ self._stored.T)
+        points = make_points(self._working.rows, basis, self._workers)
+        return IndexedDifferences(
+            points, PairList.from_sorted(self._dissimilar.pairs, points.n_rows)
+        )
 
     def _whitened_differences(self) -> Array:
-        return differences(self._frame.rows, self._dissimilar.pairs) @ self._whitening.basis
+        return differences(self._working.rows, self._dissimilar.pairs) @ self._whitening.basis
 
     def _whitened_matrix(self, components: Array) -> Array:
-        factor = self._frame.from_features(components) @ self._whitening.inverse
+        factor = self._working.from_features(components) @ self._whitening.inverse
         return factor.T @ factor
 
     def _unwhitened(self, factor: Array) -> Array:
         return factor @ self._whitening.basis.T
 
     def _leading(self, factor: Array, n_components: int) -> tuple[Array, bool]:
-        return self._frame.leading_rows(factor, n_components)
+        return self._working.leading_rows(factor, n_components)
 
     def _pull_and_spread(self, factor: Array) -> tuple[float, float]:
-        distances = self._spectrum_in(factor.T).measure(np.eye(len(factor)))
+        distances = self._differences_in(factor.T).measure(np.eye(len(factor)))
         return float(np.vdot(factor @ self._scatter, factor)), self._spread(distances)
 
     def _components(self, factor: Array, n_components: int) -> Array:
-        return self._frame.components(factor, n_components)
+        return self._working.components(factor, n_components)
 
 
 class DiagonalProblem(_Problem):
-    """Factors are vectors, with one weight for each feature that varies."""
+    """MMC with a diagonal matrix. A factor is a vector, with a weight for each varying feature."""
 
     _is_diagonal = True
 
@@ -209,17 +217,17 @@ class DiagonalProblem(_Problem):
         self._X = X[:, self._kept] if sparse.issparse(X) else X.take(self._kept, axis=1)
         scales = scales[self._kept]
         ones = np.ones(len(scales))
-        self._unscaled = DiagonalSpectrum(self._X, ones, dissimilar.pairs)
-        self._pulls = DiagonalSpectrum(self._X, ones, similar.pairs).scatter(similar.weights)
+        self._unscaled = DiagonalDifferences(self._X, ones, dissimilar.pairs)
+        self._pulls = DiagonalDifferences(self._X, ones, similar.pairs).scatter(similar.weights)
         variances = self._pulls * scales**2
         weight, precision = self._prior_terms(self._unscaled.measure(scales), variances)
         costs = variances + weight * precision
         is_free = (costs == 0) & (self._unscaled.scatter(dissimilar.weights) > 0)
         if is_free.any():
-            self._free_solution = scales * is_free
+            self._zero_cost_solution = scales * is_free
         costs[costs == 0] = 1  # no pair differs in these features, so any cost will do
         self._basis, self._precision = scales / np.sqrt(costs), precision / costs
-        self._spectrum = DiagonalSpectrum(self._X, self._basis, dissimilar.pairs)
+        self._whitened = DiagonalDifferences(self._X, self._basis, dissimilar.pairs)
 
     def _whitened_differences(self) -> Array:
         return dense(differences(self._X, self._dissimilar.pairs)) * self._basis

@@ -35,6 +35,8 @@ MOST_RANKING_ITERATIONS = 20
 
 
 class Limits(NamedTuple):
+    """When a solver stops."""
+
     tol: float
     max_iter: int
 
@@ -43,6 +45,8 @@ class Limits(NamedTuple):
 
 
 class WeightedPairs(NamedTuple):
+    """Pairs of row indices, with a weight for each."""
+
     pairs: Array
     weights: Array
 
@@ -57,16 +61,20 @@ class WeightedPairs(NamedTuple):
 
 
 def _separable(X: Samples, dissimilar: WeightedPairs) -> tuple[WeightedPairs, int]:
-    """The pairs of unequal rows, and the number of the others."""
+    """Return the pairs of unequal rows, and the number of the others."""
     identical = identical_rows(X, dissimilar.pairs)
     if not identical.any():
         return dissimilar, 0
     if identical.all():
-        raise ValueError("Every dissimilar pair joins identical rows, which no metric can part.")
+        raise ValueError(
+            "Every dissimilar pair joins identical rows, which no metric can separate."
+        )
     return dissimilar.where(~identical), int(identical.sum())
 
 
 class PairLearner(IterativeLearner):
+    """The base of the learners from pairs, which gives ``fit`` and ``fit_pairs`` to ``_solve``."""
+
     n_pairs: int | None
     n_neighbors: int | None
     prior: Any
@@ -91,7 +99,7 @@ class PairLearner(IterativeLearner):
         n_components: int,
         limits: Limits,
     ) -> Solution:
-        """The start and the solution's factor are ``components_``."""
+        """Solve for the pairs. The start and the solution's factor have the form of components_."""
         raise NotImplementedError
 
     def _prior_and_neighbors(self) -> tuple[Any, int | None]:
@@ -100,7 +108,7 @@ class PairLearner(IterativeLearner):
     def _finish(self, solution: Solution, history: History, n_skipped: int) -> None:
         if n_skipped:
             warnings.warn(
-                f"Skipped {n_skipped} dissimilar pairs of identical rows, which no metric parts.",
+                f"Skipped {n_skipped} dissimilar pairs of identical rows, which are inseparable.",
                 stacklevel=3,
             )
         self._store(solution.factor, solution, history)
@@ -111,11 +119,14 @@ class PairLearner(IterativeLearner):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
         y : array-like of shape (n_samples,)
+            The class of each row.
 
         Returns
         -------
         self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             self._check_parameters()
@@ -159,6 +170,7 @@ class PairLearner(IterativeLearner):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
         pairs : array-like of int, of shape (m, 2)
             Row indices into X.
         same : array-like of shape (m,)
@@ -169,6 +181,7 @@ class PairLearner(IterativeLearner):
         Returns
         -------
         self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             self._check_parameters()

@@ -24,7 +24,7 @@ def check_prior(prior: Any) -> None:
 
 
 def prior_factor(prior: Any, n_features: int) -> Array:
-    """The upper triangular R for which a given prior matrix is RᵀR."""
+    """Return the upper triangular R for which a given prior matrix is RᵀR."""
     matrix = check_array(prior, dtype=np.float64, input_name="prior")
     is_square = matrix.shape == (n_features, n_features)
     is_symmetric = is_square and np.abs(matrix - matrix.T).max() <= 1e-6 * np.abs(matrix).max()
@@ -36,7 +36,7 @@ def prior_factor(prior: Any, n_features: int) -> Array:
 
 
 def feature_variances(X: Samples) -> Array:
-    """A feature that differs only by rounding error counts as constant, with variance 0."""
+    """Return the variances, with 0 for a feature that differs only by rounding error."""
     with np.errstate(over="ignore", invalid="ignore"):
         if sparse.issparse(X):
             means, variances = mean_variance_axis(X, axis=0)
@@ -56,7 +56,7 @@ def feature_variances(X: Samples) -> Array:
 def _neighbour_errors(
     X: Samples, scales: Array, known: ClassRanges | Array, workers: Workers
 ) -> Array:
-    """For a sample of rows, how far the three nearest other rows differ in class or in target."""
+    """Measure, on a sample of rows, how far three nearest neighbours differ in class or target."""
     n_rows, kept = X.shape[0], np.flatnonzero(scales)
     scaled = (X if scales.all() else X[:, kept]) * scales[kept]
     scaled = scaled.tocsr() if sparse.issparse(scaled) else scaled
@@ -72,10 +72,10 @@ def _neighbour_errors(
 def prior_scales(
     X: Samples, prior: str, known: ClassRanges | Array | None, workers: Workers
 ) -> tuple[Array, str]:
-    """The factor for each feature under which the prior is Euclidean, and the prior's kind.
+    """Return the factor for each feature that makes the prior Euclidean, and the prior's kind.
 
     Constant features get 0. Standardising suits mixed units, but among pixels or principal
-    components it makes the faint ones as loud as the rest. So "auto" keeps the given units where
+    components it makes the faint ones as large as the rest. So "auto" keeps the given units where
     they plainly put better neighbours together. ``known`` is a number for each row, or the
     classes, and then the rows of X must be in their order.
     """

@@ -1,6 +1,6 @@
-"""What NCA and MLKR share: the parameters, the start and the solve."""
+"""The base of NCA and MLKR."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from sklearn.utils import check_array
 from metriclearn._linalg import principal_axes
 from metriclearn._typing import Array
 from metriclearn._validation import check_number, check_option
-from metriclearn.base import IterativeLearner
+from metriclearn.base import IterativeLearner, estimator_parameters
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._working_basis import WorkingBasis
-from metriclearn.objectives.near_prior import Loss, NearPrior
+from metriclearn.objectives.penalised import Loss, Penalised
+from metriclearn.objectives.penalties import LogDetPenalty
 from metriclearn.objectives.soft_neighbors import SoftNeighborError
-from metriclearn.solvers.descent import descend_locally
+from metriclearn.solvers.descent import minimise_locally
 from metriclearn.solvers.lbfgs import LBFGS
 
 # Under the prior, the covariance has this Frobenius norm. Squared distances then vary by a few
@@ -24,39 +25,29 @@ from metriclearn.solvers.lbfgs import LBFGS
 SHARPNESS = 3.0
 
 
+@estimator_parameters
 class SoftNeighborLearner(IterativeLearner):
-    def __init__(
-        self,
-        *,
-        alpha: float = 0.3,
-        prior: str = "auto",
-        init: ArrayLike | None = None,
-        n_components: int | None = None,
-        tol: float = 3e-3,
-        max_iter: int = 500,
-        warm_start: bool = False,
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.alpha = alpha
-        self.prior = prior
-        self.init = init
-        self.n_components = n_components
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    """A learner that minimises the leave-one-out loss of a stochastic nearest-neighbour rule."""
+
+    _: KW_ONLY
+    alpha: float = 0.3
+    prior: str = "auto"
+    init: ArrayLike | None = None
+    n_components: int | None = None
+    tol: float = 3e-3
+    max_iter: int = 500
+    warm_start: bool = False
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
 
     def _check_parameters(self) -> None:
         check_number("alpha", self.alpha, allow_low=True)
         check_option("prior", self.prior, PRIORS)
         self._check_solver_parameters()
 
-    def _start(self, frame: WorkingBasis, loss: Loss, scale: float, n_components: int) -> Array:
-        rank, given = min(n_components, frame.n_dims), None
+    def _start(self, working: WorkingBasis, loss: Loss, scale: float, n_components: int) -> Array:
+        rank, given = min(n_components, working.n_dims), None
         if self._starts_warm() and len(self.components_) == n_components:
             given = self.components_
         elif self.init is not None:
@@ -64,29 +55,31 @@ class SoftNeighborLearner(IterativeLearner):
             if given.shape != (shape := (n_components, self.n_features_in_)):
                 raise ValueError(f"init must have the shape {shape}, not {given.shape}.")
         if given is not None:
-            _, lengths, right = np.linalg.svd(frame.from_features(given), full_matrices=False)
+            _, lengths, right = np.linalg.svd(working.from_features(given), full_matrices=False)
             return np.maximum(lengths, 1e-6 * scale)[:, None] * right  # a zero row would stay zero
-        factor = scale * np.eye(frame.n_dims)
-        if rank == frame.n_dims:
+        factor = scale * np.eye(working.n_dims)
+        if rank == working.n_dims:
             return factor
         # Keep the directions along which stretching lowers the error fastest.
         return scale * principal_axes(-loss(factor)[1])[1][:, :rank].T
 
     def _solve(self, context: FitContext, y: Array, is_regression: bool, n_components: int) -> None:
-        frame = context.frame()
-        exact = loss = SoftNeighborError(frame.rows, y, is_regression, context.workers)
+        working = context.working_basis()
+        exact = loss = SoftNeighborError(working.rows, y, is_regression, context.workers)
         # Where time matters and tol allows it, the steps run in float32.
-        if len(y) > 500 and self.tol >= 1e-4 and isinstance(frame.rows, np.ndarray):
-            loss = SoftNeighborError(frame.rows, y, is_regression, context.workers, np.float32)
-        scale = np.sqrt(SHARPNESS / np.linalg.norm(frame.covariance))
-        prior = self.alpha, np.full(frame.n_dims, scale**-2)
-        objective = NearPrior(loss, *prior)
-        first = objective.evaluate(self._start(frame, loss, scale, n_components))
-        optimiser = LBFGS(objective, first.factor.shape)
-        solution = descend_locally(optimiser, first, self.tol, self.max_iter, context.history)
+        if len(y) > 500 and self.tol >= 1e-4 and isinstance(working.rows, np.ndarray):
+            loss = SoftNeighborError(working.rows, y, is_regression, context.workers, np.float32)
+        scale = np.sqrt(SHARPNESS / np.linalg.norm(working.covariance))
+        penalty = LogDetPenalty(self.alpha, np.full(working.n_dims, scale**-2))
+        objective = Penalised(loss, penalty)
+        first = objective.evaluate(self._start(working, loss, scale, n_components))
+        optimiser = LBFGS(first.factor.shape)
+        solution = minimise_locally(
+            objective, optimiser, first, self.tol, self.max_iter, context.history
+        )
         if loss is not exact:
-            value = NearPrior(exact, *prior).evaluate(solution.factor).value
+            value = Penalised(exact, penalty).evaluate(solution.factor).value
             solution = replace(solution, objective=value)
             context.history.record(solution.n_iter, value, np.nan)
         context.history.end_pass(solution.n_iter)
-        self._store(frame.components(solution.factor, n_components), solution, context.history)
+        self._store(working.components(solution.factor, n_components), solution, context.history)

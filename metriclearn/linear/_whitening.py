@@ -12,10 +12,12 @@ from metriclearn.linear._working_basis import WorkingBasis
 
 
 class Whitening(NamedTuple):
-    basis: Array  # whitened points are frame.rows @ basis
-    inverse: Array  # a map of the frame, times this, is a map of whitened points
+    """A change of basis that turns a scatter matrix into the identity."""
+
+    basis: Array  # whitened points are working.rows @ basis
+    inverse: Array  # a map of the working basis, times this, is a map of whitened points
     precision: Array  # the diagonal of the inverse prior matrix, whitened
-    free: Array  # orthonormal columns with no scatter, along which stretching costs nothing
+    null_space: Array  # orthonormal columns with no scatter, along which stretching is free
 
 
 def whiten(scatter: Array, alpha: float, prior_precision: float) -> Whitening:
@@ -41,7 +43,7 @@ def whiten(scatter: Array, alpha: float, prior_precision: float) -> Whitening:
 
 
 def shrunk_whitener(scatter: Array, shrinkage: float, total: Array) -> Array:
-    """Columns that whiten a scatter, once it is blended with an identity of the same trace.
+    """Return columns that whiten a scatter, once it is blended with an identity of the same trace.
 
     Directions that vary only in the ``total`` scatter get a large, finite weight.
     """
@@ -52,21 +54,21 @@ def shrunk_whitener(scatter: Array, shrinkage: float, total: Array) -> Array:
     return basis if shrinkage else basis[:, variances > 1e-13 * variances.max()]
 
 
-class FreeGroups(NamedTuple):
-    """Rows that the free directions cannot tell apart share a label."""
+class NullSpaceGroups(NamedTuple):
+    """A partition of the rows into groups that only a scatter's null space tells apart."""
 
     labels: Array
-    factor: Array  # a map of the frame that puts different groups at least 1 apart
+    factor: Array  # a map of the working basis that puts different groups at least 1 apart
 
 
-def free_groups(frame: WorkingBasis, free: Array) -> FreeGroups | None:
-    """Return None if the rows do not vary along the free directions."""
-    if free.shape[1] == 0:
+def null_space_groups(working: WorkingBasis, null_space: Array) -> NullSpaceGroups | None:
+    """Group the rows by their place in a null space, or return None if they all share one."""
+    if null_space.shape[1] == 0:
         return None
     generator = np.random.default_rng(0)
     # Distinct points almost never meet on three random lines, and sorting a line is cheap.
-    lines = frame.rows @ (free @ generator.standard_normal((free.shape[1], 3)))
-    resolution = 1e-5 * np.sqrt(np.trace(frame.covariance) / frame.n_dims)
+    lines = working.rows @ (null_space @ generator.standard_normal((null_space.shape[1], 3)))
+    resolution = 1e-5 * np.sqrt(np.trace(working.covariance) / working.n_dims)
     runs = np.zeros(lines.shape, np.intp)
     for line, run in zip(lines.T, runs.T, strict=True):
         order = np.argsort(line)
@@ -74,6 +76,6 @@ def free_groups(frame: WorkingBasis, free: Array) -> FreeGroups | None:
     _, members, labels = np.unique(runs, axis=0, return_index=True, return_inverse=True)
     if len(members) == 1:
         return None
-    centres = frame.rows[members] @ free
+    centres = working.rows[members] @ null_space
     gaps, _ = search_neighbors(centres, centres, 1, own_rows(len(centres)), Workers())
-    return FreeGroups(labels.ravel(), free.T / np.sqrt(gaps.min()))
+    return NullSpaceGroups(labels.ravel(), null_space.T / np.sqrt(gaps.min()))

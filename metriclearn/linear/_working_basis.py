@@ -1,4 +1,4 @@
-"""Coordinates for the training rows, with no more of them than the rows can fill."""
+"""The coordinates in which a linear learner solves its problem."""
 
 from functools import cached_property
 
@@ -23,10 +23,11 @@ def check_dimensions(X: Samples) -> None:
 
 
 class WorkingBasis:
-    """Features times ``scales``, without those of scale 0, and centred unless they are sparse.
+    """The training rows in coordinates that make the prior Euclidean, and the way back.
 
-    With more features than rows, the coordinates are instead an orthonormal basis of the rows'
-    span. Distances between the rows are the same either way.
+    The coordinates are the features times ``scales``, without those of scale 0, and centred unless
+    they are sparse. With more features than rows, they are instead an orthonormal basis of the
+    rows' span. Distances between the rows are the same either way.
     """
 
     def __init__(self, X: Samples, scales: Array, workers: Workers, reduce: bool = True) -> None:
@@ -73,7 +74,7 @@ class WorkingBasis:
         return components
 
     def from_features(self, components: Array) -> Array:
-        """The inverse of :meth:`to_features`."""
+        """Express a map of the original features as a map of the coordinates."""
         factor = components[:, self._kept] / self._scales
         if self._wide_rows is not None:
             factor = (factor @ self._wide_rows.T) @ self._combinations
@@ -88,11 +89,11 @@ class WorkingBasis:
         return axes[:, :n_rows].T @ factor, bool((variances[n_rows:] > 1e-12 * variances[0]).any())
 
     def components(self, factor: Array, n_components: int) -> Array:
-        """The public form of a map: ordered, with fixed signs, and padded with zero rows."""
+        """Return a map as ``components_``: ordered, with fixed signs, and padded with zero rows."""
         return self.padded(self.leading_rows(factor, n_components)[0], n_components)
 
     def padded(self, factor: Array, n_components: int) -> Array:
-        """:meth:`components`, for a map whose rows are already in order."""
+        """Return :meth:`components` for a map whose rows are already in order."""
         rows = fix_signs(self.to_features(factor[:n_components]))
         components = np.zeros((n_components, self._n_features))
         components[: len(rows)] = rows

@@ -1,5 +1,6 @@
 """The classical Mahalanobis distance."""
 
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -8,21 +9,40 @@ from sklearn.utils import Tags
 from metriclearn._linalg import principal_axes, take_rows
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import unchanged_on_error
-from metriclearn.base import LinearLearner
+from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.constraints._classes import order_by_content
 from metriclearn.linear._fit_context import open_context
 
 
+@estimator_parameters
 class Covariance(LinearLearner):
-    """The inverse of the sample covariance, which needs no labels.
+    """The classical Mahalanobis distance, whose matrix is the inverse of the sample covariance.
 
-    Directions in which the standardised rows do not vary get weight 0.
+    It needs no labels. Directions in which the standardised rows do not vary get weight 0.
 
     Parameters
     ----------
     n_components : int, optional
         Keep this many principal components of the standardised features.
     n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, which whitens the training rows.
+    prior_ : str
+        Always "diagonal", since the features are standardised first.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Mahalanobis (1936). On the generalised distance in statistics. Proceedings of the National
+    Institute of Sciences of India 2, 49-55.
 
     Examples
     --------
@@ -31,19 +51,32 @@ class Covariance(LinearLearner):
     array([[0.25]])
     """
 
-    def __init__(self, *, n_components: int | None = None, n_jobs: int | None = None) -> None:
-        self.n_components = n_components
-        self.n_jobs = n_jobs
+    _: KW_ONLY
+    n_components: int | None = None
+    n_jobs: int | None = None
 
     def fit(self, X: SamplesLike, y: Any = None) -> Self:
-        """Learn from X, of shape (n_samples, n_features). ``y`` is ignored."""
+        """Estimate the covariance, and invert it.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with unchanged_on_error(self):
             X, n_components = self._validate_training_samples(X)
             with open_context(self, take_rows(X, order_by_content(X)), "diagonal", None) as context:
-                frame = context.frame()
-                variances, axes = principal_axes(frame.covariance * X.shape[0] / (X.shape[0] - 1))
+                working = context.working_basis()
+                variances, axes = principal_axes(working.covariance * X.shape[0] / (X.shape[0] - 1))
             kept = variances > 1e-13 * variances[0]
-            self.components_ = frame.padded(
+            self.components_ = working.padded(
                 (axes[:, kept] / np.sqrt(variances[kept])).T, n_components
             )
         return self

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, Self
 
@@ -11,15 +12,18 @@ from sklearn.utils.validation import validate_data
 
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_number
+from metriclearn.base import estimator_parameters
 from metriclearn.linear._fit_context import FitContext
-from metriclearn.linear._near_prior import NearPriorProblem
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
+from metriclearn.linear._penalised_pairs import PenalisedPairs
 from metriclearn.linear._prior import check_prior
 from metriclearn.linear._working_basis import MOST_DIMENSIONS
 from metriclearn.objectives.pair_losses import bound_violations
+from metriclearn.objectives.penalties import LogDetPenalty
 from metriclearn.solvers.solution import Solution
 
 
+@estimator_parameters
 class ITML(PairLearner):
     """The metric nearest to a prior that keeps similar pairs close and dissimilar pairs far.
 
@@ -28,22 +32,69 @@ class ITML(PairLearner):
         tr(A A₀⁻¹) - log det(A A₀⁻¹) - n_features
             + gamma (Σ_similar φ(max(1, d / near)) + Σ_dissimilar φ(min(1, d / far)))
 
-    This is the problem of Davis et al. (2007), with its slack variables at their optimum.
-    The parameters and attributes not listed here are those of :class:`MMC`.
+    This is information-theoretic metric learning, with its slack variables at their optimum.
 
     Parameters
     ----------
     gamma : float, default=0.1
         The price of a violated bound.
     bounds : (near, far), optional
-        Squared distances. They default to the pairs' 5th and 95th percentiles under the prior.
+        The squared distances that similar pairs should stay within and dissimilar pairs beyond.
+        They default to the pairs' 5th and 95th percentiles under the prior.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
-        As for :class:`MMC`, or A₀ itself.
+        The prior A₀ is Euclidean on standardised features ("diagonal"), Euclidean on the features
+        as given ("isotropic"), or the given positive definite matrix. "auto" takes the second only
+        where it gives plainly better neighbours on the training labels.
+    n_pairs : int, optional
+        Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer. Defaults
+        to ten per row, but at least 20,000 and at most 200,000.
+    n_neighbors : int or None, default=10
+        After the random pairs, :meth:`fit` learns again from each row's nearest rows of its own
+        class and of other classes, this many of each. None keeps the random pairs.
+    n_components : int, optional
+        Keep this many leading components of the optimum. Defaults to the number of features.
     tol : float, default=1e-2
+        Stop once ``duality_gap_`` is at most this.
+    max_iter : int, default=10000
+        The most iterations in each pass.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective and the gap.
+    random_state : int, RandomState or Generator, optional
+        Seeds the pairs that :meth:`fit` draws.
 
     Attributes
     ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
     bounds_ : ndarray of shape (2,)
+        The bounds that were used.
+    objective_ : float
+        The objective of the last pass.
+    duality_gap_ : float
+        (objective - proven lower bound) / objective, or NaN if ``n_components`` cut the optimum.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        The number of iterations over all passes.
+    history_ : list of dict
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    prior_ : str
+        The kind of prior that was used: "diagonal", "isotropic" or "matrix".
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Davis, Kulis, Jain, Sra and Dhillon (2007). Information-theoretic metric learning. International
+    Conference on Machine Learning.
 
     Examples
     --------
@@ -54,39 +105,23 @@ class ITML(PairLearner):
     True
     """
 
+    _: KW_ONLY
+    gamma: float = 0.1
+    bounds: ArrayLike | None = None
+    prior: str | ArrayLike = "auto"
+    n_pairs: int | None = None
+    n_neighbors: int | None = 10
+    n_components: int | None = None
+    tol: float = 1e-2
+    max_iter: int = 10_000
+    warm_start: bool = False
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
+
     _needs_both_kinds = False
     _stored = ("bounds_", "_whole_matrix")
-    _whole_matrix: Array | None
     _is_updating = False
-
-    def __init__(
-        self,
-        *,
-        gamma: float = 0.1,
-        bounds: ArrayLike | None = None,
-        prior: str | ArrayLike = "auto",
-        n_pairs: int | None = None,
-        n_neighbors: int | None = 10,
-        n_components: int | None = None,
-        tol: float = 1e-2,
-        max_iter: int = 10_000,
-        warm_start: bool = False,
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.gamma = gamma
-        self.bounds = bounds
-        self.prior = prior
-        self.n_pairs = n_pairs
-        self.n_neighbors = n_neighbors
-        self.n_components = n_components
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -111,7 +146,7 @@ class ITML(PairLearner):
         limits: Limits,
     ) -> Solution:
         pairs, weights = (np.concatenate(both) for both in zip(similar, dissimilar, strict=True))
-        problem = NearPriorProblem(context, self._prior_and_neighbors()[0], pairs)
+        problem = PenalisedPairs(context, self._prior_and_neighbors()[0], pairs)
         if self.bounds is not None:
             self.bounds_ = np.array(self.bounds, dtype=np.float64)
         elif not self._is_updating:
@@ -122,14 +157,14 @@ class ITML(PairLearner):
         is_similar = np.arange(len(pairs)) < len(similar.pairs)
         bounds, prices = self.bounds_[1 - is_similar], self.gamma * weights
         loss = partial(bound_violations, is_similar=is_similar, bounds=bounds, weights=prices)
-        solution = problem.solve(loss, 1, prices / bounds, start, *limits)
+        solution = problem.solve(loss, partial(LogDetPenalty, 1.0), prices / bounds, start, limits)
         self._latest = problem, solution, context.scales
         return problem.in_features(solution, n_components)
 
     def _finish(self, solution: Solution, *others: Any) -> None:
         """Also keep the matrix at full rank, as the prior of a later update."""
         problem, whole, scales = self.__dict__.pop("_latest")
-        self._whole_matrix = None
+        self._whole_matrix: Array | None = None
         if len(scales) <= MOST_DIMENSIONS:
             factor = problem.in_features(whole, len(scales)).factor
             # A feature that has been constant so far may vary later.
@@ -153,7 +188,20 @@ class ITML(PairLearner):
             self.__dict__.pop("_is_updating", None)
 
     def partial_fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Update the metric from a batch of labelled rows, as :meth:`partial_fit_pairs` does."""
+        """Update the metric from a batch of labelled rows, as :meth:`partial_fit_pairs` does.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The class of each row.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with self._updating(X):
             return self.fit(X, y)
 
@@ -164,10 +212,26 @@ class ITML(PairLearner):
         same: ArrayLike,
         sample_weight: ArrayLike | None = None,
     ) -> Self:
-        """Update the metric from new pairs, with the arguments of :meth:`fit_pairs`.
+        """Update the metric from new pairs.
 
         The current metric becomes the prior, and earlier pairs are not kept. A lower ``gamma``
         forgets more slowly. The first batch sets the prior and, unless they are given, the bounds.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        pairs : array-like of int, of shape (m, 2)
+            Row indices into X.
+        same : array-like of shape (m,)
+            Booleans, 0 and 1, or -1 and +1. True and 1 mean similar.
+        sample_weight : array-like of shape (m,), optional
+            A weight of 0 drops a pair, and a weight of 2 repeats it.
+
+        Returns
+        -------
+        self
+            The fitted learner.
         """
         with self._updating(X):
             return self.fit_pairs(X, pairs, same, sample_weight)

@@ -1,5 +1,6 @@
 """Local Fisher discriminant analysis."""
 
+from dataclasses import KW_ONLY
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,7 @@ from metriclearn._linalg import BLOCK_ENTRIES, dense, fix_signs, principal_axes
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_count, check_number, check_option, unchanged_on_error
-from metriclearn.base import LinearLearner
+from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.distances import pairwise_distances
 from metriclearn.distances._neighbors import own_rows, search_neighbors
 from metriclearn.distances._scatter import within_scatter
@@ -21,7 +22,7 @@ EMBEDDINGS = ("weighted", "plain", "orthonormalized")
 
 
 def _local_scatter(members: Samples, n_neighbors: int, workers: Workers) -> Array:
-    """The sum over one class's unordered pairs of affinity × (u - v)(u - v)ᵀ."""
+    """Sum affinity × (u - v)(u - v)ᵀ over the unordered pairs of one class."""
     size = members.shape[0]
     if isinstance(members, np.ndarray):
         members = members - members.mean(axis=0)
@@ -42,24 +43,49 @@ def _local_scatter(members: Samples, n_neighbors: int, workers: Workers) -> Arra
     return (total + np.transpose(total)) / 2
 
 
+@estimator_parameters
 class LFDA(LinearLearner):
-    """Fisher's discriminant, in which far rows of one class need not be drawn together.
+    """Local Fisher discriminant analysis, in which far rows of a class need not be drawn together.
 
     Rows i and j of a class have the affinity exp(-‖xᵢ - xⱼ‖² / (σᵢ σⱼ)) under the prior, where σ
     is the distance to the ``n_neighbors``-th nearest row of the class. The components are the
     generalised eigenvectors of the local between-class and within-class scatters.
-    ``shrinkage=0, prior="isotropic"`` is the method of Sugiyama (2007).
+    ``shrinkage=0, prior="isotropic"`` is the published method.
 
     Parameters
     ----------
     n_neighbors : int, default=7
+        The neighbour whose distance sets each row's σ.
     embedding : {"weighted", "plain", "orthonormalized"}, default="weighted"
         Scale each component by the root of its eigenvalue, or to a within-class scatter of 1, or
         make the components orthonormal, which learns nothing unless ``n_components`` is set.
     shrinkage : float, default=0.1
-        As for :class:`RCA`.
-    prior, n_components, n_jobs
-        As for :class:`RCA`.
+        The share of the within-class scatter that is replaced by the prior's, from 0 to below 1.
+    prior : {"auto", "diagonal", "isotropic"}, default="auto"
+        The prior is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
+        training labels.
+    n_components : int, optional
+        Keep the eigenvectors of this many largest eigenvalues. Defaults to the number of features.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, with its rows in falling order of their eigenvalues.
+    prior_ : str
+        The kind of prior that was used.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Sugiyama (2007). Dimensionality reduction of multimodal labeled data by local Fisher
+    discriminant analysis. Journal of Machine Learning Research 8, 1027-1061.
 
     Examples
     --------
@@ -69,25 +95,29 @@ class LFDA(LinearLearner):
     (178, 2)
     """
 
-    def __init__(
-        self,
-        n_neighbors: int = 7,
-        *,
-        embedding: str = "weighted",
-        shrinkage: float = 0.1,
-        prior: str = "auto",
-        n_components: int | None = None,
-        n_jobs: int | None = None,
-    ) -> None:
-        self.n_neighbors = n_neighbors
-        self.embedding = embedding
-        self.shrinkage = shrinkage
-        self.prior = prior
-        self.n_components = n_components
-        self.n_jobs = n_jobs
+    n_neighbors: int = 7
+    _: KW_ONLY
+    embedding: str = "weighted"
+    shrinkage: float = 0.1
+    prior: str = "auto"
+    n_components: int | None = None
+    n_jobs: int | None = None
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Learn from class labels, with X of shape (n_samples, n_features)."""
+        """Learn from class labels.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The class of each row.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with unchanged_on_error(self):
             check_count("n_neighbors", self.n_neighbors)
             check_option("embedding", self.embedding, EMBEDDINGS)
@@ -96,24 +126,24 @@ class LFDA(LinearLearner):
             X, n_components = self._validate_training_samples(X)
             (X, classes), n_rows = in_class_order(X, y), X.shape[0]
             with open_context(self, X, self.prior, classes) as context:
-                frame, workers = context.frame(), context.workers
+                working, workers = context.working_basis(), context.workers
                 # Pairs of one class leave the total scatter, and come back by their affinity.
                 shares = classes.sizes / n_rows
-                between = n_rows * frame.covariance - within_scatter(
-                    frame.rows, classes.bounds, workers, shares
+                between = n_rows * working.covariance - within_scatter(
+                    working.rows, classes.bounds, workers, shares
                 )
                 within = np.zeros_like(between)
                 for start, size in zip(classes.bounds, classes.sizes, strict=False):
                     if size > 1:
                         local = _local_scatter(
-                            frame.rows[start : start + size], self.n_neighbors, workers
+                            working.rows[start : start + size], self.n_neighbors, workers
                         )
                         within += local / size
                         between += local * (1 / n_rows - 1 / size)
-                white = shrunk_whitener(within, self.shrinkage, n_rows * frame.covariance)
+                white = shrunk_whitener(within, self.shrinkage, n_rows * working.covariance)
                 values, axes = principal_axes(white.T @ between @ white)
             lengths = np.sqrt(values.clip(min=0)) if self.embedding == "weighted" else 1
-            components = frame.padded((white @ axes * lengths).T, n_components)
+            components = working.padded((white @ axes * lengths).T, n_components)
             if self.embedding == "orthonormalized":
                 components = fix_signs(np.linalg.qr(components.T)[0].T)
             self.components_ = components

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.backends import BACKENDS, open_backend
-from metriclearn.base import IterativeLearner
+from metriclearn.base import IterativeLearner, estimator_parameters
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.constraints._targets import check_class_sizes, find_targets
 from metriclearn.distances._pair_list import PairList
@@ -25,7 +26,7 @@ from metriclearn.linear._fit_context import (
     open_context,
     ranking_tolerance,
 )
-from metriclearn.linear._lmnn_pass import Labelled, Listed, PassSolver
+from metriclearn.linear._lmnn_pass import FromLabels, FromTriplets, PassSolver
 from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.solvers.solution import Solution
@@ -33,47 +34,27 @@ from metriclearn.solvers.solution import Solution
 SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
 
 
+@estimator_parameters
 class BaseLMNN(IterativeLearner):
-    """What the transformer and the classifier share: the parameters, and learning from labels."""
+    """The base of the transformer and the classifier, which learns the metric from labels."""
 
-    _stored: tuple[str, ...] = ("_earlier_passes",)
-
-    def __init__(
-        self,
-        n_neighbors: int = 3,
-        *,
-        margin: float = 1.0,
-        push_weight: float = 0.5,
-        alpha: float = 10.0,
-        prior: str = "auto",
-        n_passes: int = 3,
-        n_components: int | None = None,
-        solver: str = "auto",
-        tol: float = 1e-2,
-        max_iter: int = 10_000,
-        warm_start: bool = False,
-        backend: str = "threads",
-        device: Any = "auto",
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.n_neighbors = n_neighbors
-        self.margin = margin
-        self.push_weight = push_weight
-        self.alpha = alpha
-        self.prior = prior
-        self.n_passes = n_passes
-        self.n_components = n_components
-        self.solver = solver
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.backend = backend
-        self.device = device
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    n_neighbors: int = 3
+    _: KW_ONLY
+    margin: float = 1.0
+    push_weight: float = 0.5
+    alpha: float = 10.0
+    prior: str = "auto"
+    n_passes: int = 3
+    n_components: int | None = None
+    solver: str = "auto"
+    tol: float = 1e-2
+    max_iter: int = 10_000
+    warm_start: bool = False
+    backend: str = "threads"
+    device: Any = "auto"
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
 
     def _check_parameters(self) -> None:
         check_count("n_neighbors", self.n_neighbors)
@@ -92,11 +73,14 @@ class BaseLMNN(IterativeLearner):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
         y : array-like of shape (n_samples,)
+            The class of each row.
 
         Returns
         -------
         self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             self._check_parameters()
@@ -104,21 +88,21 @@ class BaseLMNN(IterativeLearner):
             X, classes = in_class_order(X, y)
             check_class_sizes(classes, self.n_neighbors)
             with self._pass_solver(X, classes, n_components) as solver:
-                frame = solver.frame
+                working = solver.working
                 solutions: list[Solution] = []
-                starts = self._warm_starts(frame)
+                starts = self._warm_starts(working)
                 # The published problem takes its targets in the features' own units.
-                space = frame.rows if self.alpha else X
+                space = working.rows if self.alpha else X
                 for index in range(self.n_passes):
                     targets = find_targets(space, classes, self.n_neighbors, solver.workers)
                     start = solutions[-1].factor if solutions else None
                     start = starts[index] if index < len(starts) else start
                     is_last = index + 1 == self.n_passes
                     tol = self.tol if is_last else ranking_tolerance(self.tol)
-                    solutions.append(solver.solve(Labelled(targets, classes), start, tol))
+                    solutions.append(solver.solve(FromLabels(targets, classes), start, tol))
                     if is_last or solutions[-1].objective == 0:  # nothing is left to rank
                         break
-                    space = frame.rows @ solutions[-1].factor.T
+                    space = working.rows @ solutions[-1].factor.T
                 self._finish(solver, solutions)
         return self
 
@@ -128,7 +112,7 @@ class BaseLMNN(IterativeLearner):
     ) -> Iterator[PassSolver]:
         with open_context(self, X, self.prior if self.alpha else "diagonal", classes) as context:
             yield PassSolver(
-                frame := context.frame(),
+                working := context.working_basis(),
                 n_components,
                 float(self.margin),
                 float(self.push_weight),
@@ -137,24 +121,24 @@ class BaseLMNN(IterativeLearner):
                 self.max_iter,
                 context.workers,
                 context.history,
-                open_backend(self.backend if classes else "threads", frame.rows, self.device),
+                open_backend(self.backend if classes else "threads", working.rows, self.device),
             )
 
-    def _warm_starts(self, frame: WorkingBasis) -> list[Array]:
-        """Each pass starts from where the same pass of the last fit ended."""
+    def _warm_starts(self, working: WorkingBasis) -> list[Array]:
+        """Return where each pass of the last fit ended, for the same pass to start from."""
         if not self._starts_warm():
             return []
-        return [frame.from_features(rows) for rows in [*self._earlier_passes, self.components_]]
+        return [working.from_features(rows) for rows in [*self._earlier_passes, self.components_]]
 
     def _finish(self, solver: PassSolver, solutions: list[Solution]) -> None:
         *earlier, last = solutions
-        self._earlier_passes = [solver.frame.to_features(solution.factor) for solution in earlier]
-        components = solver.frame.components(last.factor, solver.n_components)
+        self._earlier_passes = [solver.working.to_features(solution.factor) for solution in earlier]
+        components = solver.working.components(last.factor, solver.n_components)
         self._store(components, last, solver.history)
 
 
 class LMNN(BaseLMNN):
-    """Large margin nearest neighbour: a metric for k-NN, learned from labels or triplets.
+    """Large margin nearest neighbour, which learns a metric for k-NN from labels or triplets.
 
     With d(i, j) the squared distance under a positive semidefinite A, it minimises::
 
@@ -162,12 +146,12 @@ class LMNN(BaseLMNN):
             +  alpha (tr(A A₀⁻¹) - log det(A A₀⁻¹) - n_features)
 
     over each row i, its target neighbours j and every row l of another class.
-    ``alpha=0, n_passes=1`` is the problem of Weinberger and Saul (2009). See :doc:`/lmnn`.
+    ``alpha=0, n_passes=1`` is the published problem. See :doc:`/lmnn`.
 
     Parameters
     ----------
     n_neighbors : int, default=3
-        Target neighbours of each row.
+        The number of target neighbours of each row.
     margin : float, default=1.0
         How far impostors must stay beyond the targets, in squared distance. Under the prior, the
         mean target is 1 away. With ``alpha=0`` the margin only scales the metric.
@@ -176,39 +160,40 @@ class LMNN(BaseLMNN):
     alpha : float, default=10.0
         The strength of the pull towards the prior A₀, which keeps A at full rank.
     prior : {"auto", "diagonal", "isotropic"}, default="auto"
-        A₀ is Euclidean on standardised features ("diagonal") or on the features as given
-        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on
-        the training labels.
+        The prior A₀ is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
+        training labels.
     n_passes : int, default=3
         The first pass chooses targets under the prior, or by Euclidean distance if ``alpha=0``.
         Each later pass chooses them under the metric just learned.
     n_components : int, optional
-        Rows of ``components_``. Defaults to the number of features. Fewer make the problem
-        non-convex.
+        The number of rows of ``components_``. Defaults to the number of features. Fewer make the
+        problem non-convex.
     solver : {"auto", "lbfgs", "projected_gradient", "cvxpy"}, default="auto"
         All reach the same optimum. "auto" is "lbfgs", the fastest.
     tol : float, default=1e-2
         Stop once ``duality_gap_`` is at most this.
     max_iter : int, default=10000
-        Most iterations in each pass.
+        The most iterations in each pass.
     warm_start : bool, default=False
         Start from the last fit. The problem stays the same.
     backend : {"threads", "dask", "torch"}, default="threads"
         Where :meth:`fit` searches for impostors and sums over them. See :doc:`/large_problems`.
     device : str or torch.device, default="auto"
-        For ``backend="torch"``. "auto" takes a GPU if there is one.
+        The device of ``backend="torch"``. "auto" takes a GPU if there is one.
     n_jobs : int, optional
-        Threads. None takes as many as BLAS is allowed, and -1 takes every core.
-        The result does not depend on it.
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
     verbose : bool, default=False
         Show a progress bar with the objective and the gap.
     random_state : int, RandomState or Generator, optional
-        Unused, because the fit is deterministic. Accepted so that learners can be swapped.
+        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
 
     Attributes
     ----------
     components_ : ndarray of shape (n_components, n_features)
-        The map L. Its outputs are uncorrelated on the training rows, and fall in variance.
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
     objective_ : float
         The objective of the last pass, over every triplet.
     duality_gap_ : float
@@ -216,15 +201,21 @@ class LMNN(BaseLMNN):
     converged_ : bool
         Whether the last pass met ``tol``.
     n_iter_ : int
-        Iterations over all passes.
+        The number of iterations over all passes.
     history_ : list of dict
-        "pass", "iteration", "seconds", "objective" and "duality_gap" after each complete search
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each complete search
         for impostors.
     prior_ : str
-        The prior that was chosen. It has no effect if ``alpha=0``.
+        The kind of prior that was chosen. It has no effect if ``alpha=0``.
     n_features_in_ : int
+        The number of features in the fit.
     feature_names_in_ : ndarray of str
-        Only if X had column names.
+        Their names, if X had column names.
+
+    References
+    ----------
+    Weinberger and Saul (2009). Distance metric learning for large margin nearest neighbor
+    classification. Journal of Machine Learning Research 10, 207-244.
 
     Examples
     --------
@@ -235,6 +226,8 @@ class LMNN(BaseLMNN):
     >>> lmnn.transform(X).shape, lmnn.duality_gap_ <= lmnn.tol
     ((178, 13), True)
     """
+
+    _stored = ("_earlier_passes",)
 
     def fit_triplets(
         self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None
@@ -247,6 +240,7 @@ class LMNN(BaseLMNN):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
         triplets : array-like of int, of shape (m, 3)
             Row indices into X: anchor, positive, negative.
         sample_weight : array-like of shape (m,), optional
@@ -255,6 +249,7 @@ class LMNN(BaseLMNN):
         Returns
         -------
         self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             self._check_parameters()
@@ -262,9 +257,9 @@ class LMNN(BaseLMNN):
             X, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
             targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), X.shape[0])
             with self._pass_solver(X, None, n_components) as solver:
-                starts = self._warm_starts(solver.frame)
+                starts = self._warm_starts(solver.working)
                 start = starts[-1] if starts else None
                 self._finish(
-                    solver, [solver.solve(Listed(targets, listed, weights), start, self.tol)]
+                    solver, [solver.solve(FromTriplets(targets, listed, weights), start, self.tol)]
                 )
         return self

@@ -1,6 +1,7 @@
 """A classifier on the LMNN metric."""
 
-from typing import Any, Self
+from dataclasses import KW_ONLY
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +11,7 @@ from sklearn.base import ClassifierMixin
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_option, encode_labels, unchanged_on_error
+from metriclearn.base import estimator_parameters
 from metriclearn.constraints._classes import ClassRanges, order_by_content
 from metriclearn.distances import nearest_neighbors
 from metriclearn.distances._pair_list import starts_of
@@ -17,16 +19,58 @@ from metriclearn.linear.lmnn import BaseLMNN
 from metriclearn.objectives.energy import energies, target_reaches
 
 
+@estimator_parameters
 class LMNNClassifier(ClassifierMixin, BaseLMNN):
-    """Learn the :class:`LMNN` metric, and classify with it.
+    """A nearest-neighbour classifier that learns the LMNN metric.
 
-    It takes every parameter of :class:`LMNN`, and has its attributes and its ``transform``.
-    It keeps the transformed training rows.
+    With d(i, j) the squared distance under a positive semidefinite A, it minimises::
+
+        (1 - push_weight) Σ d(i, j)  +  push_weight Σ [margin + d(i, j) - d(i, l)]₊
+            +  alpha (tr(A A₀⁻¹) - log det(A A₀⁻¹) - n_features)
+
+    over each row i, its target neighbours j and every row l of another class.
+    It keeps the transformed training rows, and predicts from them. See :doc:`/lmnn`.
 
     Parameters
     ----------
     n_neighbors : int, default=3
-        Target neighbours in training, and voting neighbours in prediction.
+        The number of target neighbours in training, and of voting neighbours in prediction.
+    margin : float, default=1.0
+        How far impostors must stay beyond the targets, in squared distance. Under the prior, the
+        mean target is 1 away. With ``alpha=0`` the margin only scales the metric.
+    push_weight : float, default=0.5
+        The weight of the impostors against that of the targets, strictly between 0 and 1.
+    alpha : float, default=10.0
+        The strength of the pull towards the prior A₀, which keeps A at full rank.
+    prior : {"auto", "diagonal", "isotropic"}, default="auto"
+        The prior A₀ is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
+        training labels.
+    n_passes : int, default=3
+        The first pass chooses targets under the prior, or by Euclidean distance if ``alpha=0``.
+        Each later pass chooses them under the metric just learned.
+    n_components : int, optional
+        The number of rows of ``components_``. Defaults to the number of features. Fewer make the
+        problem non-convex.
+    solver : {"auto", "lbfgs", "projected_gradient", "cvxpy"}, default="auto"
+        All reach the same optimum. "auto" is "lbfgs", the fastest.
+    tol : float, default=1e-2
+        Stop once ``duality_gap_`` is at most this.
+    max_iter : int, default=10000
+        The most iterations in each pass.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    backend : {"threads", "dask", "torch"}, default="threads"
+        Where :meth:`fit` searches for impostors and sums over them. See :doc:`/large_problems`.
+    device : str or torch.device, default="auto"
+        The device of ``backend="torch"``. "auto" takes a GPU if there is one.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective and the gap.
+    random_state : int, RandomState or Generator, optional
+        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
     rule : {"knn", "energy"}, default="knn"
         "knn" takes the vote of the nearest rows, and a tie goes to the first class, as in
         scikit-learn. "energy" takes the label under which the query would add the least LMNN loss.
@@ -34,6 +78,32 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
+    objective_ : float
+        The objective of the last pass, over every triplet.
+    duality_gap_ : float
+        (objective - proven lower bound) / objective, or NaN if ``n_components`` limits the rank.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        The number of iterations over all passes.
+    history_ : list of dict
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each complete search
+        for impostors.
+    prior_ : str
+        The kind of prior that was chosen. It has no effect if ``alpha=0``.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Weinberger and Saul (2009). Distance metric learning for large margin nearest neighbor
+    classification. Journal of Machine Learning Research 10, 207-244.
 
     Examples
     --------
@@ -44,48 +114,10 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     True
     """
 
-    _stored = ("classes_", "_points", "_class_sizes", "_reaches", "_loss_terms")
+    _: KW_ONLY
+    rule: str = "knn"
 
-    def __init__(
-        self,
-        n_neighbors: int = 3,
-        *,
-        rule: str = "knn",
-        margin: float = 1.0,
-        push_weight: float = 0.5,
-        alpha: float = 10.0,
-        prior: str = "auto",
-        n_passes: int = 3,
-        n_components: int | None = None,
-        solver: str = "auto",
-        tol: float = 1e-2,
-        max_iter: int = 10_000,
-        warm_start: bool = False,
-        backend: str = "threads",
-        device: Any = "auto",
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        super().__init__(
-            n_neighbors,
-            margin=margin,
-            push_weight=push_weight,
-            alpha=alpha,
-            prior=prior,
-            n_passes=n_passes,
-            n_components=n_components,
-            solver=solver,
-            tol=tol,
-            max_iter=max_iter,
-            warm_start=warm_start,
-            backend=backend,
-            device=device,
-            n_jobs=n_jobs,
-            verbose=verbose,
-            random_state=random_state,
-        )
-        self.rule = rule
+    _stored = ("classes_", "_earlier_passes", "_points", "_class_sizes", "_reaches", "_loss_terms")
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
         """Learn the metric, and keep the transformed rows.
@@ -93,11 +125,14 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
         y : array-like of shape (n_samples,)
+            The class of each row.
 
         Returns
         -------
         self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             check_option("rule", self.rule, ("knn", "energy"))
@@ -123,10 +158,12 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to classify.
 
         Returns
         -------
         ndarray of shape (n_samples, n_classes)
+            The scores, which sum to 1 in each row.
         """
         check_option("rule", self.rule, ("knn", "energy"))
         queries = self._embed(X)
@@ -159,10 +196,12 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to classify.
 
         Returns
         -------
         ndarray of shape (n_samples,)
+            The class of each row.
         """
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]

@@ -1,5 +1,6 @@
 """Least squared-residual metric learning."""
 
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, Self
 
@@ -8,16 +9,18 @@ from numpy.typing import ArrayLike
 
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_indices, check_number, unchanged_on_error
+from metriclearn.base import estimator_parameters
 from metriclearn.linear._fit_context import FitContext, distinct_constraints, open_context
-from metriclearn.linear._near_prior import NearPriorProblem
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
+from metriclearn.linear._penalised_pairs import PenalisedPairs
 from metriclearn.linear._prior import check_prior
 from metriclearn.objectives.pair_losses import squared_residuals
+from metriclearn.objectives.penalties import LogDetPenalty
 from metriclearn.solvers.solution import Solution
 
 
 def _matched(similar: WeightedPairs, dissimilar: WeightedPairs) -> tuple[Array, Array]:
-    """Quadruplets that use every pair. The matching is fixed, so a repeat is exactly a weight."""
+    """Match the pairs into quadruplets, in a fixed way so that a repeat is exactly a weight."""
     sides = []
     for pairs, weights in (similar, dissimilar):
         keys, copies = np.unique(pairs[:, 0] * 2**31 + pairs[:, 1], return_inverse=True)
@@ -31,23 +34,72 @@ def _matched(similar: WeightedPairs, dissimilar: WeightedPairs) -> tuple[Array, 
     return np.hstack([near.pairs, far.pairs]), near.weights * far.weights
 
 
+@estimator_parameters
 class LSML(PairLearner):
-    """A metric from comparisons: "a and b are closer than c and d" (Liu et al., 2012).
+    """A metric learned from comparisons of the form "a and b are closer than c and e".
 
     With d the distance under A, not squared, it minimises::
 
-        Σ [d(a, b) - d(c, d)]₊²  +  alpha (tr(A A₀⁻¹) - log det(A A₀⁻¹) - n_features)
+        Σ [d(a, b) - d(c, e)]₊²  +  alpha (tr(A A₀⁻¹) - log det(A A₀⁻¹) - n_features)
 
     Pairs and labels become comparisons by matching each similar pair with a dissimilar one.
-    The parameters and attributes not listed here are those of :class:`MMC`.
 
     Parameters
     ----------
     alpha : float, default=1.0
         The strength of the pull towards the prior. It must be positive.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
-        As for :class:`MMC`, or A₀ itself.
+        The prior A₀ is Euclidean on standardised features ("diagonal"), Euclidean on the features
+        as given ("isotropic"), or the given positive definite matrix. "auto" takes the second only
+        where it gives plainly better neighbours on the training labels.
+    n_pairs : int, optional
+        Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer. Defaults
+        to ten per row, but at least 20,000 and at most 200,000.
+    n_neighbors : int or None, default=10
+        After the random pairs, :meth:`fit` learns again from each row's nearest rows of its own
+        class and of other classes, this many of each. None keeps the random pairs.
+    n_components : int, optional
+        Keep this many leading components of the optimum. Defaults to the number of features.
     tol : float, default=1e-2
+        Stop once ``duality_gap_`` is at most this.
+    max_iter : int, default=10000
+        The most iterations in each pass.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective and the gap.
+    random_state : int, RandomState or Generator, optional
+        Seeds the pairs that :meth:`fit` draws.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
+    objective_ : float
+        The objective of the last pass.
+    duality_gap_ : float
+        (objective - proven lower bound) / objective, or NaN if ``n_components`` cut the optimum.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        The number of iterations over all passes.
+    history_ : list of dict
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    prior_ : str
+        The kind of prior that was used: "diagonal", "isotropic" or "matrix".
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Liu, Guo, Zhang, Jojic and Wang (2012). Metric learning from relative comparisons by minimizing
+    squared residual. IEEE International Conference on Data Mining.
 
     Examples
     --------
@@ -57,32 +109,18 @@ class LSML(PairLearner):
     True
     """
 
-    def __init__(
-        self,
-        *,
-        alpha: float = 1.0,
-        prior: str | ArrayLike = "auto",
-        n_pairs: int | None = None,
-        n_neighbors: int | None = 10,
-        n_components: int | None = None,
-        tol: float = 1e-2,
-        max_iter: int = 10_000,
-        warm_start: bool = False,
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.alpha = alpha
-        self.prior = prior
-        self.n_pairs = n_pairs
-        self.n_neighbors = n_neighbors
-        self.n_components = n_components
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    _: KW_ONLY
+    alpha: float = 1.0
+    prior: str | ArrayLike = "auto"
+    n_pairs: int | None = None
+    n_neighbors: int | None = 10
+    n_components: int | None = None
+    tol: float = 1e-2
+    max_iter: int = 10_000
+    warm_start: bool = False
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -98,9 +136,14 @@ class LSML(PairLearner):
         rank: int,
         limits: Limits,
     ) -> Solution:
-        problem = NearPriorProblem(context, self.prior, np.vstack([listed[:, :2], listed[:, 2:]]))
-        loss, stiffness = partial(squared_residuals, weights=weights), np.tile(weights, 2) / 50
-        solution = problem.solve(loss, self.alpha, stiffness, start, *limits)
+        problem = PenalisedPairs(context, self.prior, np.vstack([listed[:, :2], listed[:, 2:]]))
+        loss, penalty = (
+            partial(squared_residuals, weights=weights),
+            partial(LogDetPenalty, self.alpha),
+        )
+        solution = problem.solve(
+            loss, penalty, np.tile(weights, 2) / 50 / self.alpha, start, limits
+        )
         return problem.in_features(solution, rank)
 
     def _solve(
@@ -124,13 +167,16 @@ class LSML(PairLearner):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
         quadruplets : array-like of int, of shape (m, 4)
             Row indices into X. The first two rows should be closer than the last two.
         sample_weight : array-like of shape (m,), optional
+            A weight of 0 drops a quadruplet, and a weight of 2 repeats it.
 
         Returns
         -------
         self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             self._check_parameters()
@@ -149,6 +195,21 @@ class LSML(PairLearner):
     def fit_triplets(
         self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Learn from row indices (anchor, positive, negative), of shape (m, 3)."""
+        """Learn from triplets.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        triplets : array-like of int, of shape (m, 3)
+            Row indices into X: anchor, positive, negative.
+        sample_weight : array-like of shape (m,), optional
+            A weight of 0 drops a triplet, and a weight of 2 repeats it.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         listed = check_indices("triplets", triplets, 3, np.shape(X)[0])
         return self.fit_quadruplets(X, listed[:, [0, 1, 0, 2]], sample_weight)

@@ -16,11 +16,66 @@ from metriclearn.linear._soft_neighbors import SoftNeighborLearner
 class MLKR(SoftNeighborLearner):
     """A map for predicting a continuous target from near neighbours.
 
-    With p as in :class:`NCA`, whose parameters and prior it shares, it minimises::
+    Row i weighs each other row j by p(i, j), in proportion to exp(-‖L (xᵢ - xⱼ)‖²). Metric learning
+    for kernel regression minimises::
 
-        Σᵢ (yᵢ - Σⱼ p(i, j) yⱼ)² / variance(y)  +  alpha (divergence from the prior)
+        Σᵢ (yᵢ - Σⱼ p(i, j) yⱼ)² / variance(y)
+            +  alpha (tr(L A₀⁻¹ Lᵀ) - log det(L A₀⁻¹ Lᵀ) - rank)
 
-    ``alpha=0`` is the problem of Weinberger and Tesauro (2007).
+    ``alpha=0`` is the published problem.
+
+    Parameters
+    ----------
+    alpha : float, default=0.3
+        The strength of the pull towards the prior, which curbs overfitting.
+    prior : {"auto", "diagonal", "isotropic"}, default="auto"
+        The prior A₀ is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
+        training targets.
+    init : ndarray of shape (n_components, n_features), optional
+        The first L. Defaults to the prior, or its most useful directions.
+    n_components : int, optional
+        The number of rows of L. Defaults to the number of features.
+    tol : float, default=3e-3
+        Stop once three steps have each gained less than this share of the objective.
+    max_iter : int, default=500
+        The most iterations.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective.
+    random_state : int, RandomState or Generator, optional
+        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
+    objective_ : float
+        The objective that was reached.
+    duality_gap_ : float
+        Always NaN, because the problem is not convex.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        The number of iterations over all passes.
+    history_ : list of dict
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    prior_ : str
+        The kind of prior that was used.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Weinberger and Tesauro (2007). Metric learning for kernel regression. International Conference
+    on Artificial Intelligence and Statistics.
 
     Examples
     --------
@@ -33,7 +88,20 @@ class MLKR(SoftNeighborLearner):
     _learns_from_classes = False
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Learn from one number for each row of X, of shape (n_samples, n_features)."""
+        """Learn from a continuous target.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            A number for each row.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)

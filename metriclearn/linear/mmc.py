@@ -1,9 +1,11 @@
 """Metric learning from similar and dissimilar pairs."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 from metriclearn._typing import Array
 from metriclearn._validation import check_flag, check_number, check_option
+from metriclearn.base import estimator_parameters
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Options
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
@@ -13,6 +15,7 @@ from metriclearn.solvers.solution import Solution
 SOLVERS = ("auto", "projected_gradient", "cvxpy")
 
 
+@estimator_parameters
 class MMC(PairLearner):
     """A metric that draws similar pairs together and keeps dissimilar pairs apart.
 
@@ -29,16 +32,16 @@ class MMC(PairLearner):
     alpha : float, default=2.0
         The strength of the pull towards the prior.
     prior : {"auto", "diagonal", "isotropic"}, default="auto"
-        The prior is Euclidean on standardised features ("diagonal") or on the features as given
-        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on
-        the training labels.
+        The prior A₀ is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
+        training labels.
     squared : bool, default=False
         Constrain Σ_dissimilar d instead. This has a closed form, of rank one if ``alpha=0``.
     diagonal : bool, default=False
         Learn one weight for each feature.
     n_pairs : int, optional
-        Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer.
-        Defaults to ten per row, but at least 20,000 and at most 200,000.
+        Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer. Defaults
+        to ten per row, but at least 20,000 and at most 200,000.
     n_neighbors : int or None, default=10
         After the random pairs, :meth:`fit` learns again from each row's nearest rows of its own
         class and of other classes, this many of each. None or ``alpha=0`` keeps the random pairs.
@@ -49,11 +52,12 @@ class MMC(PairLearner):
     tol : float, default=1e-3
         Stop once ``duality_gap_`` is at most this.
     max_iter : int, default=10000
+        The most iterations in each pass.
     warm_start : bool, default=False
         Start from the last fit. The problem stays the same.
     n_jobs : int, optional
-        Threads. None takes as many as BLAS is allowed, and -1 takes every core.
-        The result does not depend on it.
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
     verbose : bool, default=False
         Show a progress bar with the objective and the gap.
     random_state : int, RandomState or Generator, optional
@@ -66,18 +70,27 @@ class MMC(PairLearner):
         the training rows, and fall in variance. With ``diagonal=True`` it is a diagonal matrix, or
         the rows of one that give the most variance.
     objective_ : float
-        If ``n_components`` cut the optimum, the published objective of what is left.
+        The objective of the last pass. If ``n_components`` cut the optimum, it is the published
+        objective of what is left.
     duality_gap_ : float
         (objective - proven lower bound) / objective, or NaN if ``n_components`` cut the optimum.
     converged_ : bool
+        Whether the last pass met ``tol``.
     n_iter_ : int
+        The number of iterations over all passes.
     history_ : list of dict
-        "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
     prior_ : str
-        The prior that was chosen. It has no effect if ``alpha=0``.
+        The kind of prior that was chosen. It has no effect if ``alpha=0``.
     n_features_in_ : int
+        The number of features in the fit.
     feature_names_in_ : ndarray of str
-        Only if X had column names.
+        Their names, if X had column names.
+
+    References
+    ----------
+    Xing, Ng, Jordan and Russell (2002). Distance metric learning, with application to clustering
+    with side-information. Advances in Neural Information Processing Systems 15.
 
     Examples
     --------
@@ -89,38 +102,21 @@ class MMC(PairLearner):
     True
     """
 
-    def __init__(
-        self,
-        *,
-        alpha: float = 2.0,
-        prior: str = "auto",
-        squared: bool = False,
-        diagonal: bool = False,
-        n_pairs: int | None = None,
-        n_neighbors: int | None = 10,
-        n_components: int | None = None,
-        solver: str = "auto",
-        tol: float = 1e-3,
-        max_iter: int = 10_000,
-        warm_start: bool = False,
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.alpha = alpha
-        self.prior = prior
-        self.squared = squared
-        self.diagonal = diagonal
-        self.n_pairs = n_pairs
-        self.n_neighbors = n_neighbors
-        self.n_components = n_components
-        self.solver = solver
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    _: KW_ONLY
+    alpha: float = 2.0
+    prior: str = "auto"
+    squared: bool = False
+    diagonal: bool = False
+    n_pairs: int | None = None
+    n_neighbors: int | None = 10
+    n_components: int | None = None
+    solver: str = "auto"
+    tol: float = 1e-3
+    max_iter: int = 10_000
+    warm_start: bool = False
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

@@ -13,23 +13,66 @@ from metriclearn.linear._soft_neighbors import SoftNeighborLearner
 class NCA(SoftNeighborLearner):
     """A map under which a randomly picked near neighbour is likely to be of the same class.
 
-    Row i picks row j with a chance p(i, j) in proportion to exp(-‖L (xᵢ - xⱼ)‖²). It minimises::
+    Row i picks row j with a probability p(i, j) in proportion to exp(-‖L (xᵢ - xⱼ)‖²).
+    Neighbourhood components analysis minimises::
 
         Σ p(i, j) over pairs of different classes
             +  alpha (tr(L A₀⁻¹ Lᵀ) - log det(L A₀⁻¹ Lᵀ) - rank)
 
-    ``alpha=0`` is the problem of Goldberger et al. (2004). It is not convex, so ``duality_gap_``
-    is NaN. The parameters and attributes not listed here are those of :class:`LMNN`.
+    ``alpha=0`` is the published problem.
 
     Parameters
     ----------
     alpha : float, default=0.3
         The strength of the pull towards the prior, which curbs overfitting.
+    prior : {"auto", "diagonal", "isotropic"}, default="auto"
+        The prior A₀ is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
+        training labels.
     init : ndarray of shape (n_components, n_features), optional
         The first L. Defaults to the prior, or its most useful directions.
+    n_components : int, optional
+        The number of rows of L. Defaults to the number of features.
     tol : float, default=3e-3
         Stop once three steps have each gained less than this share of the objective.
     max_iter : int, default=500
+        The most iterations.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective.
+    random_state : int, RandomState or Generator, optional
+        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
+    objective_ : float
+        The objective that was reached.
+    duality_gap_ : float
+        Always NaN, because the problem is not convex.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        The number of iterations over all passes.
+    history_ : list of dict
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    prior_ : str
+        The kind of prior that was used.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Goldberger, Roweis, Hinton and Salakhutdinov (2004). Neighbourhood components analysis. Advances
+    in Neural Information Processing Systems 17.
 
     Examples
     --------
@@ -40,7 +83,20 @@ class NCA(SoftNeighborLearner):
     """
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Learn from class labels, with X of shape (n_samples, n_features)."""
+        """Learn from class labels.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The class of each row.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)

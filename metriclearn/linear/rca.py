@@ -1,5 +1,6 @@
 """Relevant components analysis."""
 
+from dataclasses import KW_ONLY
 from typing import Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from metriclearn._validation import (
     read_labels,
     unchanged_on_error,
 )
-from metriclearn.base import LinearLearner
+from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.constraints._classes import (
     ClassRanges,
     group_by_class,
@@ -29,20 +30,42 @@ from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._whitening import shrunk_whitener
 
 
+@estimator_parameters
 class RCA(LinearLearner):
     """The inverse of the covariance within chunks of rows that are known to be alike.
 
-    ``shrinkage=0`` is the method of Bar-Hillel et al. (2005).
+    ``shrinkage=0`` is relevant components analysis as published.
 
     Parameters
     ----------
     shrinkage : float, default=0.2
         The share of that covariance that is replaced by the prior's, from 0 to below 1.
     prior : {"auto", "diagonal", "isotropic"}, default="auto"
-        As for :class:`LMNN`.
+        The prior is Euclidean on standardised features ("diagonal") or on the features as given
+        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
+        training labels.
     n_components : int, optional
-        Keep the directions in which all rows vary most, relative to the chunks.
+        Keep this many directions in which all rows vary most, relative to the chunks.
     n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
+    prior_ : str
+        The kind of prior that was used.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Bar-Hillel, Hertz, Shental and Weinshall (2005). Learning a Mahalanobis metric from equivalence
+    constraints. Journal of Machine Learning Research 6, 937-965.
 
     Examples
     --------
@@ -52,18 +75,11 @@ class RCA(LinearLearner):
     (2, 2)
     """
 
-    def __init__(
-        self,
-        *,
-        shrinkage: float = 0.2,
-        prior: str = "auto",
-        n_components: int | None = None,
-        n_jobs: int | None = None,
-    ) -> None:
-        self.shrinkage = shrinkage
-        self.prior = prior
-        self.n_components = n_components
-        self.n_jobs = n_jobs
+    _: KW_ONLY
+    shrinkage: float = 0.2
+    prior: str = "auto"
+    n_components: int | None = None
+    n_jobs: int | None = None
 
     def _validated(self, X: SamplesLike) -> tuple[Samples, int]:
         check_number("shrinkage", self.shrinkage, high=1, allow_low=True)
@@ -74,11 +90,11 @@ class RCA(LinearLearner):
         self, X: Samples, chunks: ClassRanges, are_classes: bool, n_components: int
     ) -> None:
         with open_context(self, X, self.prior, chunks if are_classes else None) as context:
-            frame = context.frame()
-            within = within_scatter(frame.rows, chunks.bounds, context.workers)
+            working = context.working_basis()
+            within = within_scatter(working.rows, chunks.bounds, context.workers)
             within /= chunks.sizes[chunks.sizes > 1].sum()
-            factor = shrunk_whitener(within, self.shrinkage, frame.covariance).T
-            self.components_ = frame.components(factor, n_components)
+            factor = shrunk_whitener(within, self.shrinkage, working.covariance).T
+            self.components_ = working.components(factor, n_components)
 
     def _fit_groups(self, X: Samples, groups: Array, n_components: int) -> None:
         chunks = group_by_class(groups, order_by_content(X))
@@ -87,16 +103,40 @@ class RCA(LinearLearner):
         self._whiten(take_rows(X, chunks.order), chunks, False, n_components)
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Take each class as a chunk, with X of shape (n_samples, n_features)."""
+        """Learn from class labels, taking each class as a chunk.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The class of each row.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with unchanged_on_error(self):
             X, n_components = self._validated(X)
             self._whiten(*in_class_order(X, y), True, n_components)
         return self
 
     def fit_chunks(self, X: SamplesLike, chunks: ArrayLike) -> Self:
-        """Learn from a chunk number for each row. Rows with a negative number are left out.
+        """Learn from chunks of rows that are known to be alike.
 
-        Different chunks may be of the same class.
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        chunks : array-like of int, of shape (n_samples,)
+            The chunk of each row, or a negative number for none. Different chunks may be of the
+            same class.
+
+        Returns
+        -------
+        self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             X, n_components = self._validated(X)
@@ -114,9 +154,25 @@ class RCA(LinearLearner):
         same: ArrayLike,
         sample_weight: ArrayLike | None = None,
     ) -> Self:
-        """Take the rows that similar pairs link as chunks, with the arguments of :class:`MMC`.
+        """Learn from pairs, taking the rows that similar pairs link as chunks.
 
-        Dissimilar pairs only add their rows to the total variance. Any positive weight links.
+        Dissimilar pairs only add their rows to the total variance.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        pairs : array-like of int, of shape (m, 2)
+            Row indices into X.
+        same : array-like of shape (m,)
+            Booleans, 0 and 1, or -1 and +1. True and 1 mean similar.
+        sample_weight : array-like of shape (m,), optional
+            A weight of 0 drops a pair. All positive weights count the same.
+
+        Returns
+        -------
+        self
+            The fitted learner.
         """
         with unchanged_on_error(self):
             X, n_components = self._validated(X)

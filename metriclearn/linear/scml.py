@@ -1,6 +1,6 @@
 """Sparse compositional metric learning."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from metriclearn._validation import (
     make_generator,
     unchanged_on_error,
 )
-from metriclearn.base import IterativeLearner
+from metriclearn.base import IterativeLearner, estimator_parameters
 from metriclearn.constraints._nearest import nearest_triplets
 from metriclearn.constraints._targets import check_class_sizes
 from metriclearn.distances._neighbors import search_neighbors
@@ -44,7 +44,7 @@ MOST_TRIPLETS_IN_A_REGION = 200
 def _discriminants(
     rows: Samples, triplets: Array, n_basis: int, generator: np.random.Generator, workers: Workers
 ) -> Array:
-    """Directions in which negatives differ more than positives: overall, and then in regions.
+    """Find directions in which negatives differ more than positives: overall, and then locally.
 
     Each is scaled so that positives differ by about 1 along it.
     """
@@ -73,33 +73,77 @@ def _discriminants(
     return (white @ np.hstack(found)[:, :n_basis]).T
 
 
+@estimator_parameters
 class SCML(IterativeLearner):
     """A metric that is a sparse sum of given or locally discriminative directions.
 
-    With d the squared distance under A = Σ w b bᵀ, it minimises over w ≥ 0 (Shi et al., 2014)::
+    With d the squared distance under A = Σ w b bᵀ, it minimises over w ≥ 0::
 
         mean over triplets of [1 + d(anchor, positive) - d(anchor, negative)]₊  +  beta Σ w
 
-    The parameters and attributes not listed here are those of :class:`LMNN`.
-
     Parameters
     ----------
-    n_neighbors, n_impostors : int, default=3 and 10
-        :meth:`fit` joins each row's nearest rows of its class with its nearest of other classes.
+    n_neighbors : int, default=3
+        The number of each row's nearest rows of its own class that :meth:`fit` takes as positives.
+    n_impostors : int, default=10
+        The number of each row's nearest rows of other classes that :meth:`fit` takes as negatives.
     beta : float, default=0.01
-        Higher values use fewer directions.
+        The weight of the L1 penalty. Higher values use fewer directions.
     basis : ndarray of shape (n_basis, n_features), optional
-        The directions b. By default they are discriminants of the triplets, overall and in
-        regions, scaled so that positives differ by about 1 along each.
+        The directions b. By default they are discriminants of the triplets, overall and in regions,
+        scaled so that positives differ by about 1 along each.
     n_basis : int, optional
         How many directions to generate. Defaults to 20 more than twice the features.
+    prior : {"auto", "diagonal", "isotropic"}, default="auto"
+        Neighbours are found, and directions generated, under a prior that is Euclidean on
+        standardised features ("diagonal") or on the features as given ("isotropic"). "auto" takes
+        the second only where it gives plainly better neighbours on the training labels.
+    n_components : int, optional
+        Keep this many leading components of the optimum. Defaults to the number of features.
+    tol : float, default=1e-2
+        Stop once ``duality_gap_`` is at most this.
+    max_iter : int, default=10000
+        The most iterations.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective and the gap.
     random_state : int, RandomState or Generator, optional
-        Seeds the regions.
+        Seeds the regions in which directions are generated.
 
     Attributes
     ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
     basis_ : ndarray of shape (n_basis, n_features)
+        The directions b.
     weights_ : ndarray of shape (n_basis,)
+        Their weights w.
+    objective_ : float
+        The objective that was reached.
+    duality_gap_ : float
+        (objective - proven lower bound) / objective, or NaN if ``n_components`` cut the optimum.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        The number of iterations over all passes.
+    history_ : list of dict
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    prior_ : str
+        The kind of prior that was used.
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Shi, Bellet and Sha (2014). Sparse compositional metric learning. AAAI Conference on Artificial
+    Intelligence.
 
     Examples
     --------
@@ -110,41 +154,22 @@ class SCML(IterativeLearner):
     True
     """
 
-    basis_: Array
-    weights_: Array
+    n_neighbors: int = 3
+    _: KW_ONLY
+    n_impostors: int = 10
+    beta: float = 0.01
+    basis: ArrayLike | None = None
+    n_basis: int | None = None
+    prior: str = "auto"
+    n_components: int | None = None
+    tol: float = 1e-2
+    max_iter: int = 10_000
+    warm_start: bool = False
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
 
     _stored = ("basis_", "weights_")
-
-    def __init__(
-        self,
-        n_neighbors: int = 3,
-        *,
-        n_impostors: int = 10,
-        beta: float = 0.01,
-        basis: ArrayLike | None = None,
-        n_basis: int | None = None,
-        prior: str = "auto",
-        n_components: int | None = None,
-        tol: float = 1e-2,
-        max_iter: int = 10_000,
-        warm_start: bool = False,
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.n_neighbors = n_neighbors
-        self.n_impostors = n_impostors
-        self.beta = beta
-        self.basis = basis
-        self.n_basis = n_basis
-        self.prior = prior
-        self.n_components = n_components
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
 
     def _check_parameters(self) -> None:
         check_count("n_neighbors", self.n_neighbors)
@@ -155,58 +180,88 @@ class SCML(IterativeLearner):
         self._check_solver_parameters()
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
-        """Learn from class labels, with X of shape (n_samples, n_features)."""
+        """Learn from class labels.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The class of each row.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
             X, classes = in_class_order(X, y)
             check_class_sizes(classes, self.n_neighbors)
             with open_context(self, X, self.prior, classes) as context:
-                frame, counts = context.frame(), (self.n_neighbors, self.n_impostors)
-                triplets = nearest_triplets(frame.rows, classes, *counts, context.workers)
-                self._solve(context, frame, triplets, np.ones(len(triplets)), n_components)
+                working, counts = context.working_basis(), (self.n_neighbors, self.n_impostors)
+                triplets = nearest_triplets(working.rows, classes, *counts, context.workers)
+                self._solve(context, working, triplets, np.ones(len(triplets)), n_components)
         return self
 
     def fit_triplets(
         self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> Self:
-        """Learn from row indices (anchor, positive, negative), of shape (m, 3)."""
+        """Learn from triplets.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        triplets : array-like of int, of shape (m, 3)
+            Row indices into X: anchor, positive, negative.
+        sample_weight : array-like of shape (m,), optional
+            A weight of 0 drops a triplet, and a weight of 2 repeats it.
+
+        Returns
+        -------
+        self
+            The fitted learner.
+        """
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
             X, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
             with open_context(self, X, self.prior, None) as context:
-                self._solve(context, context.frame(), listed, weights, n_components)
+                self._solve(context, context.working_basis(), listed, weights, n_components)
         return self
 
     def _solve(
         self,
         context: FitContext,
-        frame: WorkingBasis,
+        working: WorkingBasis,
         triplets: Array,
         weights: Array,
         n_components: int,
     ) -> None:
+        self.basis_: Array
+        self.weights_: Array
         last = (self.basis_, self.weights_) if self._starts_warm() else None
         if self.basis is None:
             n_basis, generator = (
-                self.n_basis or 2 * frame.n_dims + 20,
+                self.n_basis or 2 * working.n_dims + 20,
                 make_generator(self.random_state),
             )
-            basis = _discriminants(frame.rows, triplets, n_basis, generator, context.workers)
-            self.basis_ = frame.to_features(basis)
+            basis = _discriminants(working.rows, triplets, n_basis, generator, context.workers)
+            self.basis_ = working.to_features(basis)
         else:
             self.basis_ = check_array(self.basis, dtype=np.float64, copy=True, input_name="basis")
             if self.basis_.shape[1] != self.n_features_in_:
                 raise ValueError(
                     f"basis must have a column for each of the {self.n_features_in_} features."
                 )
-            basis = frame.from_features(self.basis_)
+            basis = working.from_features(self.basis_)
         # In these units a weight costs 1, and the objective is the stated one.
-        points = make_points(frame.rows, np.eye(frame.n_dims), context.workers)
+        points = make_points(working.rows, np.eye(working.n_dims), context.workers)
         hinge = ListedHinge(points, triplets, weights / weights.sum(), 1.0)
         objective = BasisMargin(hinge, basis / np.sqrt(self.beta))
-        spreads = squared_norms(dense(differences(frame.rows, triplets[:500, :2]) @ basis.T))
+        spreads = squared_norms(dense(differences(working.rows, triplets[:500, :2]) @ basis.T))
         start = np.full(len(basis), 2 * self.beta / (spreads.mean() or 1))
         if last is not None and np.array_equal(last[0], self.basis_):
             start = last[1] * self.beta
@@ -218,6 +273,6 @@ class SCML(IterativeLearner):
                 "that positives can be nearer than negatives."
             )
         self.weights_ = solution.factor / self.beta
-        factor, is_cut = frame.leading_rows(objective.factor(solution.factor), n_components)
+        factor, is_cut = working.leading_rows(objective.factor(solution.factor), n_components)
         solution = replace(solution, gap=np.nan) if is_cut else solution
-        self._store(frame.components(factor, n_components), solution, context.history)
+        self._store(working.components(factor, n_components), solution, context.history)

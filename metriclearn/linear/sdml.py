@@ -1,7 +1,7 @@
 """Sparse determinant metric learning."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,14 @@ from scipy.linalg import eigvalsh
 from metriclearn._linalg import cholesky, cholesky_inverse
 from metriclearn._typing import Array
 from metriclearn._validation import check_number
+from metriclearn.base import estimator_parameters
 from metriclearn.distances._scatter import pair_scatter
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import check_prior, prior_factor
 from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 from metriclearn.objectives.sparse_precision import SparsePrecision
-from metriclearn.solvers.descent import descend
+from metriclearn.solvers.descent import minimise_to_gap
 from metriclearn.solvers.projected_gradient import ProjectedGradient
 from metriclearn.solvers.solution import Solution
 
@@ -27,23 +28,77 @@ PULL = 4.0
 SAFE_SHARE = 0.9
 
 
+@estimator_parameters
 class SDML(PairLearner):
-    """A metric whose matrix is sparse, so that few pairs of features interact (Qi et al., 2009).
+    """A metric whose matrix is sparse, so that few pairs of features interact.
 
     With d the squared distance under A, it minimises::
 
         tr(A A₀⁻¹) - log det A  +  balance (Σ_similar d - Σ_dissimilar d)  +  sparsity Σ_i≠j |A_ij|
 
-    ``objective_`` is the excess over the optimum for ``sparsity=0``. Unless the prior is a matrix,
-    the features are first scaled as for :class:`MMC`, whose other parameters and attributes apply.
+    Unless the prior is a matrix, the features are first scaled so that A₀ is the identity.
 
     Parameters
     ----------
     balance : float or "auto", default="auto"
-        The problem has no minimum if this is too large, and it is then lowered with a warning.
-        "auto" weighs the two sums apart, and keeps the second safely small.
+        The weight of the pairs against the prior. The problem has no minimum if this is too large,
+        and it is then lowered with a warning. "auto" gives the two sums separate weights, and keeps
+        the second safely small.
     sparsity : float, default=0.05
+        The weight of the L1 penalty. Higher values set more entries to zero.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
+        The prior A₀ is Euclidean on standardised features ("diagonal"), Euclidean on the features
+        as given ("isotropic"), or the given positive definite matrix. "auto" takes the second only
+        where it gives plainly better neighbours on the training labels.
+    n_pairs : int, optional
+        Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer. Defaults
+        to ten per row, but at least 20,000 and at most 200,000.
+    n_neighbors : int or None, default=10
+        After the random pairs, :meth:`fit` learns again from each row's nearest rows of its own
+        class and of other classes, this many of each. None keeps the random pairs.
+    n_components : int, optional
+        Keep this many leading components of the optimum. Defaults to the number of features.
+    tol : float, default=1e-3
+        Stop once ``duality_gap_`` is at most this.
+    max_iter : int, default=10000
+        The most iterations in each pass.
+    warm_start : bool, default=False
+        Start from the last fit. The problem stays the same.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
+        result does not depend on it.
+    verbose : bool, default=False
+        Show a progress bar with the objective and the gap.
+    random_state : int, RandomState or Generator, optional
+        Seeds the pairs that :meth:`fit` draws.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
+        variance.
+    objective_ : float
+        The objective of the last pass, less its minimum for ``sparsity=0``.
+    duality_gap_ : float
+        (objective - proven lower bound) / objective, or NaN if ``n_components`` cut the optimum.
+    converged_ : bool
+        Whether the last pass met ``tol``.
+    n_iter_ : int
+        The number of iterations over all passes.
+    history_ : list of dict
+        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    prior_ : str
+        The kind of prior that was used: "diagonal", "isotropic" or "matrix".
+    n_features_in_ : int
+        The number of features in the fit.
+    feature_names_in_ : ndarray of str
+        Their names, if X had column names.
+
+    References
+    ----------
+    Qi, Tang, Zha, Chua and Zhang (2009). An efficient sparse metric learning in high-dimensional
+    space via l1-penalized log-determinant regularization. International Conference on Machine
+    Learning.
 
     Examples
     --------
@@ -54,34 +109,19 @@ class SDML(PairLearner):
     True
     """
 
-    def __init__(
-        self,
-        *,
-        balance: float | str = "auto",
-        sparsity: float = 0.05,
-        prior: str | ArrayLike = "auto",
-        n_pairs: int | None = None,
-        n_neighbors: int | None = 10,
-        n_components: int | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 10_000,
-        warm_start: bool = False,
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.balance = balance
-        self.sparsity = sparsity
-        self.prior = prior
-        self.n_pairs = n_pairs
-        self.n_neighbors = n_neighbors
-        self.n_components = n_components
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    _: KW_ONLY
+    balance: float | str = "auto"
+    sparsity: float = 0.05
+    prior: str | ArrayLike = "auto"
+    n_pairs: int | None = None
+    n_neighbors: int | None = 10
+    n_components: int | None = None
+    tol: float = 1e-3
+    max_iter: int = 10_000
+    warm_start: bool = False
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -91,7 +131,7 @@ class SDML(PairLearner):
         check_prior(self.prior)
 
     def _costs(self, pull: Array, push: Array) -> Array:
-        """The matrix that multiplies A in the linear terms, kept positive definite."""
+        """Return the matrix that multiplies A in the linear terms, kept positive definite."""
         costs = np.eye(len(pull))
         if not isinstance(self.prior, str):
             costs = cholesky_inverse(prior_factor(self.prior, len(pull)))
@@ -123,19 +163,19 @@ class SDML(PairLearner):
                 "Select features first, or reduce them with PCA."
             )
         # Sparsity belongs to the features, so they are not rotated into the rows' span.
-        frame = WorkingBasis(context.X, context.scales, context.workers, reduce=False)
+        working = WorkingBasis(context.X, context.scales, context.workers, reduce=False)
         scatters = (
-            pair_scatter(frame.rows, *kind, context.workers) for kind in (similar, dissimilar)
+            pair_scatter(working.rows, *kind, context.workers) for kind in (similar, dissimilar)
         )
         objective = SparsePrecision(costs := self._costs(*scatters), self.sparsity)
         starts = [np.zeros_like(costs), -costs]
         if start is not None:
-            factor = frame.from_features(start)
+            factor = working.from_features(start)
             if (upper := cholesky(factor.T @ factor)) is not None:
                 starts.append(cholesky_inverse(upper) - costs)
         first = min((objective.proximal_point(guess, 0) for guess in starts), key=lambda p: p.value)
-        solution = descend(objective, ProjectedGradient(objective), first, *limits, context.history)
+        solution = minimise_to_gap(objective, ProjectedGradient(), first, *limits, context.history)
         context.history.end_pass(solution.n_iter)
-        factor, is_cut = frame.leading_rows(solution.factor, n_components)
+        factor, is_cut = working.leading_rows(solution.factor, n_components)
         gap = np.nan if is_cut else solution.gap
-        return replace(solution, factor=frame.components(factor, n_components), gap=gap)
+        return replace(solution, factor=working.components(factor, n_components), gap=gap)

@@ -15,7 +15,7 @@ from metriclearn.distances._scatter import squared_differences
 def target_reaches(
     points: Array, classes: ClassRanges, n_neighbors: int, margin: float, workers: Workers
 ) -> Array:
-    """Entry (j, i) is the margin plus row i's squared distance to its target j, or else 0."""
+    """Return, at (j, i), the margin plus row i's squared distance to its target j, or else 0."""
     targets = find_targets(points, classes, n_neighbors, workers)
     pairs = targets.to_array()
     distances = np.concatenate([rows.sum(axis=1) for _, rows in squared_differences(points, pairs)])
@@ -33,7 +33,7 @@ def energies(
     push: float,
     workers: Workers,
 ) -> Array:
-    """The loss that each query would add to the training set, under each label.
+    """Return the loss that each query would add to the training set, under each label.
 
     It has three parts: the pull of its targets, the impostors that it would have, and the rows to
     which it would be an impostor. The training ``points`` must be grouped by class.

@@ -12,17 +12,19 @@ from metriclearn.distances._points import Points
 
 
 class HingeSums(NamedTuple):
+    """The sums over a set of triplets that one evaluation gives."""
+
     exact: float
-    rounded: float
-    slopes: float  # of the rounded hinges
-    gradient: Array  # of the rounded sum, by the matrix
+    smoothed: float
+    slopes: float  # of the smoothed hinges
+    gradient: Array  # of the smoothed sum, with respect to the matrix
 
 
 class Hinge(Protocol):
-    """Sums ``[margin + d(anchor, target) - d(anchor, impostor)]₊`` over a working set.
+    """The sum of ``[margin + d(anchor, target) - d(anchor, impostor)]₊`` over triplets.
 
-    Rounding replaces the corner by a parabola on ``[-width / 2, width / 2]``. Centred like this,
-    it opens a quarter of the duality gap that rounding one side would, at the same curvature.
+    Huber smoothing replaces the corner by a parabola on ``[-width / 2, width / 2]``. Centred like
+    this, it opens a quarter of the duality gap that one-sided smoothing would.
     """
 
     margin: float
@@ -32,24 +34,24 @@ class Hinge(Protocol):
     def renew(self, factor: Array, width: float, keep: bool) -> float | None:
         """Choose the working set, or add to it if ``keep`` is true.
 
-        Return the exact sum over all triplets, if that came free.
+        Return the exact sum over all triplets, if that came free. Shallow copies keep their sets.
         """
 
     def total(self, factor: Array) -> float:
-        """The exact sum over all triplets, whatever it costs."""
+        """Return the exact sum over all triplets, whatever it costs."""
 
     def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
         """Sum over the working set."""
 
     def by_margin(self, factor: Array) -> Callable[[float], float]:
-        """A cheap estimate of the total as a function of the margin."""
+        """Return a cheap estimate of the total as a function of the margin."""
 
     def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
-        """Triplets that are violated or nearly so, their weights, and their hinges' arguments."""
+        """Return the violated or nearly violated triplets, their weights and their excesses."""
 
 
 class ListedHinge:
-    """The working set is the whole list."""
+    """A :class:`Hinge` over listed triplets, all of which are in the working set."""
 
     def __init__(self, points: Points, triplets: Array, weights: Array, margin: float) -> None:
         self.points, self.margin = points, margin

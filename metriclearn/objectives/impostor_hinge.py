@@ -107,7 +107,7 @@ class ImpostorHinge:
         return None
 
     def _union(self, old: PairList, new: PairList) -> PairList:
-        """Targets stay in front, because they sort as if they had a row of their own."""
+        """Merge two working sets. Targets sort as if they had their own row, so they stay first."""
         n_rows, class_starts = self.points.n_rows, self.class_ranges[:, 0]
         rows, partners = np.vstack([old.to_array(), new.to_array()]).T
         is_impostor = class_starts[rows] != class_starts[partners]
@@ -135,8 +135,8 @@ class ImpostorHinge:
                 yield pairs, weights
 
         gradient = self.points.scatter(weighted_pairs, dtype)
-        exact, rounded, slopes = sums.sum(axis=0)
-        return HingeSums(exact, rounded, slopes, gradient)
+        exact, smoothed, slopes = sums.sum(axis=0)
+        return HingeSums(exact, smoothed, slopes, gradient)
 
     def by_margin(self, factor: Array) -> Callable[[float], float]:
         projected = self.points.project(factor)
@@ -144,9 +144,9 @@ class ImpostorHinge:
         owners, targets = self.targets.to_array().T
         drawn = generator.choice(len(owners), min(len(owners), 192), replace=False)
         others = generator.choice(n_rows, min(n_rows, 768), replace=False)
-        anchors, rivals = projected[owners[drawn]], projected[others]
+        anchors, negatives = projected[owners[drawn]], projected[others]
         lead = squared_norms(anchors - projected[targets[drawn]]) - squared_norms(anchors)
-        shortfalls = 2 * anchors @ rivals.T + lead[:, None] - squared_norms(rivals)
+        shortfalls = 2 * anchors @ negatives.T + lead[:, None] - squared_norms(negatives)
         class_starts = self.class_ranges[:, 0]
         counted = class_starts[owners[drawn], None] != class_starts[others]
         if self.groups is not None:

@@ -11,23 +11,23 @@ from metriclearn._typing import Array, Samples
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import Points
 from metriclearn.distances._scatter import squared_differences
-from metriclearn.objectives.log_det import barrier_prox_on_simplex, best_scale
+from metriclearn.objectives.penalties import barrier_prox_on_simplex, best_scale
 
 
-class Spectrum(Protocol):
-    """The dissimilar pairs, seen through a matrix with given eigenvalues and eigenvectors."""
+class PairDifferences(Protocol):
+    """The differences of listed pairs, with the operations on a full or a diagonal matrix."""
 
     n_dims: int
 
     def decompose(self, matrix: Array) -> tuple[Array, Array]: ...
     def compose(self, values: Array, vectors: Array) -> tuple[Array, Array]:
-        """The matrix and its factor."""
+        """Return the matrix with these eigenvalues and eigenvectors, and its factor."""
 
     def measure(self, factor: Array) -> Array: ...
     def scatter(self, weights: Array) -> Array: ...
 
 
-class _FullSpectrum:
+class _FullMatrix:
     def decompose(self, matrix: Array) -> tuple[Array, Array]:
         return np.linalg.eigh(matrix)
 
@@ -36,8 +36,8 @@ class _FullSpectrum:
         return factor.T @ factor, factor
 
 
-class IndexedSpectrum(_FullSpectrum):
-    """Time and memory follow the rows more than the pairs."""
+class IndexedDifferences(_FullMatrix):
+    """Differences that are never formed, so time and memory follow the rows and not the pairs."""
 
     def __init__(self, points: Points, pairs: PairList) -> None:
         self._points, self._pairs, self.n_dims = points, pairs, points.n_dims
@@ -49,8 +49,8 @@ class IndexedSpectrum(_FullSpectrum):
         return self._points.scatter_of(self._pairs, weights)
 
 
-class StoredSpectrum(_FullSpectrum):
-    """Holds each pair's difference as a column, which is faster while pairs are few."""
+class StoredDifferences(_FullMatrix):
+    """Differences that are stored as columns, which is faster while pairs are few."""
 
     def __init__(self, differences: Array) -> None:
         self.n_dims = len(differences)
@@ -67,8 +67,8 @@ class StoredSpectrum(_FullSpectrum):
         return total
 
 
-class DiagonalSpectrum:
-    """Matrices and factors are vectors, holding their diagonals."""
+class DiagonalDifferences:
+    """Differences under a diagonal matrix. Matrices and factors are vectors of their diagonals."""
 
     def __init__(self, X: Samples, scales: Array, pairs: Array) -> None:
         self._X, self._squared_scales, self._pairs, self.n_dims = X, scales**2, pairs, len(scales)
@@ -92,6 +92,8 @@ class DiagonalSpectrum:
 
 @dataclass
 class SeparationPoint:
+    """The objective at one matrix of trace 1."""
+
     matrix: Array
     factor: Array
     value: float  # the logarithm of the objective
@@ -104,29 +106,34 @@ class SeparationPoint:
 
 
 def spread(squared_distances: Array, weights: Array, squared: bool) -> float:
-    """The side of MMC's constraint that must reach 1, made proportional to the matrix."""
+    """Return the side of MMC's constraint that must reach 1, made proportional to the matrix."""
     if squared:
         return float(weights @ squared_distances)
     return float(weights @ np.sqrt(squared_distances)) ** 2
 
 
 class Separation:
-    """``tr(M) / (spread(M) ** (1 - share) * det(M P) ** (share / d))``, on the set tr(M) = 1.
+    """The objective ``1 / (spread(M) ** (1 - share) * det(M P) ** (share / d))`` at tr(M) = 1.
 
-    Whitening has made the numerator a trace. P, the inverse of the prior matrix, is the diagonal
+    Whitening has made MMC's cost a trace. P, the inverse of the prior matrix, is diagonal and holds
     ``precision``. The denominator is concave, and proportional to the scale of M.
     """
 
     def __init__(
-        self, spectrum: Spectrum, weights: Array, squared: bool, share: float, precision: Array
+        self,
+        differences: PairDifferences,
+        weights: Array,
+        squared: bool,
+        share: float,
+        precision: Array,
     ) -> None:
-        self._spectrum, self._weights, self._squared = spectrum, weights, squared
-        self._share, self._barrier = share, share / spectrum.n_dims
+        self._differences, self._weights, self._squared = differences, weights, squared
+        self._share, self._barrier = share, share / differences.n_dims
         self._log_det_precision = float(np.log(precision).sum()) if share else 0.0
 
     def _evaluate(self, values: Array, vectors: Array) -> SeparationPoint:
-        matrix, factor = self._spectrum.compose(values, vectors)
-        distances = self._spectrum.measure(factor)
+        matrix, factor = self._differences.compose(values, vectors)
+        distances = self._differences.measure(factor)
         if not distances.any():
             return SeparationPoint(matrix, factor, np.inf, np.zeros_like(matrix), -np.inf)
         if self._squared:
@@ -140,17 +147,17 @@ class Separation:
         value = -(1 - self._share) * log_spread
         if self._share:
             value -= self._barrier * (np.log(values).sum() + self._log_det_precision)
-        gradient = -(1 - self._share) * self._spectrum.scatter(slopes)
+        gradient = -(1 - self._share) * self._differences.scatter(slopes)
         return SeparationPoint(matrix, factor, float(value), gradient, float(log_spread))
 
     def proximal_point(self, matrix: Array, step: float) -> SeparationPoint:
         """Evaluate at the projection onto trace 1, softened by the log-det term."""
-        values, vectors = self._spectrum.decompose(matrix)
+        values, vectors = self._differences.decompose(matrix)
         return self._evaluate(barrier_prox_on_simplex(values, step * self._barrier), vectors)
 
     def _relax(self, point: SeparationPoint) -> tuple[float, Array, Array]:
         """Solve the problem with the spread replaced by its tangent, which lies above it."""
-        slopes, vectors = self._spectrum.decompose(point.gradient / (1 - self._share))
+        slopes, vectors = self._differences.decompose(point.gradient / (1 - self._share))
         scale = best_scale(slopes, self._barrier, logarithmic=1 - self._share)
         log_bound = (1 - self._share) * (np.log(scale / (1 - self._share)) - point.log_spread)
         if self._share == 0:
@@ -160,10 +167,10 @@ class Separation:
             log_bound -= self._barrier * (np.log(values).sum() + self._log_det_precision)
         return float(np.exp(log_bound)), values / values.sum(), vectors
 
-    def floor(self, point: SeparationPoint) -> float:
-        """A lower bound on the optimum."""
+    def dual_bound(self, point: SeparationPoint) -> float:
+        """Return a lower bound on the optimum."""
         return self._relax(point)[0]
 
     def tangent_optimum(self, point: SeparationPoint) -> SeparationPoint:
-        """The optimum itself when the spread is linear, and otherwise a good start."""
+        """Return the optimum for the tangent, which is exact if ``squared``."""
         return self._evaluate(*self._relax(point)[1:])

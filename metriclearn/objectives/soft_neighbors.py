@@ -9,9 +9,10 @@ from metriclearn._typing import Array, Samples
 
 
 class SoftNeighborError:
-    """Each row picks a neighbour with a chance in proportion to exp(-squared distance).
+    """The leave-one-out loss of a stochastic nearest-neighbour rule, as a function of L.
 
-    The error is the chance of picking another class, or the squared residual of the mean pick.
+    Each row picks a neighbour with a probability in proportion to exp(-squared distance). Its loss
+    is the probability of picking another class, or the squared residual of the expected target.
     """
 
     def __init__(

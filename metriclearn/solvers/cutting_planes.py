@@ -10,19 +10,20 @@ from metriclearn.solvers.solution import History, Solution, relative_gap
 
 
 class ListableObjective(Protocol):
-    def total(self, factor: Array) -> float: ...
-    def near_triplets(self, factor: Array) -> tuple[Array, Array]:
-        """Triplets that are violated or nearly so, the worst first, and their weights."""
+    """A sum of hinges that can list its worst triplets, as ``objectives.large_margin`` does."""
 
+    def total(self, factor: Array) -> float: ...
+    def near_triplets(self, factor: Array) -> tuple[Array, Array]: ...
+    def largest_multiplier(self, lowest: float) -> float: ...
     def bound_from(self, triplets: Array, multipliers: Array) -> float: ...
 
 
 def _worst_of_each_anchor(anchors: Array, quota: int) -> Array:
-    """Positions in a list that has the worst first, taking from the anchors in turn."""
+    """Choose positions in a list that has the worst first, evenly among the anchors."""
     order = np.argsort(anchors, kind="stable")
-    turns = np.empty(len(anchors), np.intp)
-    turns[order] = np.arange(len(anchors)) - np.searchsorted(anchors[order], anchors[order])
-    return np.argsort(turns, kind="stable")[:quota]
+    ranks = np.empty(len(anchors), np.intp)
+    ranks[order] = np.arange(len(anchors)) - np.searchsorted(anchors[order], anchors[order])
+    return np.argsort(ranks, kind="stable")[:quota]
 
 
 def _is_among(triplets: Array, others: Array) -> Array:
@@ -38,7 +39,10 @@ def minimise_by_cuts(
     max_iter: int,
     history: History,
 ) -> Solution:
-    """``solve`` turns triplets and weights into the optimal factor and multipliers for them."""
+    """Add violated triplets to a list, and solve for that list, until the gap is small.
+
+    ``solve`` turns triplets and their costs into the optimal factor and multipliers.
+    """
     triplets, weights = np.empty((0, 3), np.intp), np.empty(0)
     best, lowest, bound, gap, n_iter = factor, objective.total(factor), 0.0, 1.0, 0
     while gap > tol and n_iter < max_iter:
@@ -52,7 +56,7 @@ def minimise_by_cuts(
         triplets = np.vstack([triplets[kept], near[new]])
         weights = np.concatenate([weights[kept], near_weights[new]])
         n_iter += 1
-        factor, multipliers = solve(triplets, weights)
+        factor, multipliers = solve(triplets, objective.largest_multiplier(lowest) * weights)
         bound = max(bound, objective.bound_from(triplets, multipliers))
         value = objective.total(factor)
         if value < lowest:

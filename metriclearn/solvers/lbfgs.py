@@ -10,21 +10,20 @@ from metriclearn._typing import Array
 
 
 class FactorObjective(Protocol):
-    """Its points have a ``factor`` and a ``value``."""
+    """A smooth function of L, whose points have a ``factor`` and a ``value``."""
 
     def evaluate(self, factor: Array) -> Any: ...
     def factor_gradient(self, point: Any) -> Array: ...
 
 
 class LBFGS:
-    """Minimises f(L), keeping its memory while the objective is refined between steps.
+    """An L-BFGS optimiser of f(L), which keeps its memory when the objective is refined.
 
     Curvature along a row of L grows with that row's length. The preconditioner (L Lᵀ + cI)⁻¹
     undoes this, so the rows that are dying out, on which the dual bound waits, converge too.
     """
 
-    def __init__(self, objective: FactorObjective, shape: tuple[int, ...]) -> None:
-        self._objective = objective
+    def __init__(self, shape: tuple[int, ...]) -> None:
         size = int(np.prod(shape))
         capacity = int(np.clip(50_000 // size, 5, 50))
         self._moves, self._changes = np.zeros((2, capacity, size))
@@ -46,7 +45,7 @@ class LBFGS:
         self._preconditioner = cholesky_inverse(upper)
 
     def _direction(self, factor: Array, gradient: Array) -> Array:
-        """The two-loop recursion, written as triangular solves to spare Python the loops."""
+        """Run the two-loop recursion, as triangular solves that spare Python the loops."""
         if not self._slots:
             direction = self._precondition(gradient)
             return -0.2 * np.linalg.norm(factor) / np.linalg.norm(direction) * direction
@@ -69,14 +68,16 @@ class LBFGS:
         self._moves[slot], self._changes[slot] = move, change
         self._products[:, slot] = self._moves @ change
 
-    def _line_search(self, start: Any, direction: Array, slope: float) -> tuple[Any, Array] | None:
+    def _line_search(
+        self, objective: FactorObjective, start: Any, direction: Array, slope: float
+    ) -> tuple[Any, Array] | None:
         """Find a step that meets the weak Wolfe conditions, or at least lowers the value."""
         accepted, length, too_short, too_long = None, 1.0, 0.0, np.inf
         for _ in range(30):
-            point = self._objective.evaluate(start.factor + length * direction)
+            point = objective.evaluate(start.factor + length * direction)
             rise = point.value - start.value
             if rise <= 1e-4 * length * slope:
-                accepted = point, self._objective.factor_gradient(point).ravel()
+                accepted = point, objective.factor_gradient(point).ravel()
                 if accepted[1] @ direction.ravel() >= 0.95 * slope:
                     break
                 too_short = length
@@ -89,10 +90,10 @@ class LBFGS:
                 break
         return accepted
 
-    def step(self, point: Any) -> Any | None:
+    def step(self, objective: FactorObjective, point: Any) -> Any | None:
         """Return a point of lower value, or None if rounding error hides every one."""
         if point is not self._point:
-            self._point, self._gradient = point, self._objective.factor_gradient(point).ravel()
+            self._point, self._gradient = point, objective.factor_gradient(point).ravel()
         if not self._gradient.any():
             return None
         if self._n_steps % 3 == 0:
@@ -102,7 +103,9 @@ class LBFGS:
         slope = float(direction @ self._gradient)
         found = None
         if slope < 0:
-            found = self._line_search(point, direction.reshape(point.factor.shape), slope)
+            found = self._line_search(
+                objective, point, direction.reshape(point.factor.shape), slope
+            )
         if found is None:
             self._slots.clear()
             return None

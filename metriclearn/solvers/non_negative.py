@@ -1,4 +1,4 @@
-"""Minimise a rounded sum of hinges over weights that are not negative."""
+"""Minimise a Huber-smoothed sum of hinges over weights that are not negative."""
 
 from typing import Any, Protocol
 
@@ -9,24 +9,26 @@ from metriclearn._typing import Array
 from metriclearn.solvers.solution import History, Solution, relative_gap
 
 
-class RoundedObjective(Protocol):
-    """Its points have ``value``, ``gradient``, ``exact``, ``bound`` and ``rounding_gap``."""
+class SmoothedObjective(Protocol):
+    """An objective whose points are like those of ``objectives.basis_margin``."""
 
-    def soften(self, lowest: float) -> None: ...
-    def evaluate(self, weights: Array, width: float) -> Any: ...
+    def evaluate(self, weights: Array, smoothing: float, lowest: float) -> Any: ...
 
 
 def minimise_non_negative(
-    objective: RoundedObjective, weights: Array, tol: float, max_iter: int, history: History
+    objective: SmoothedObjective, weights: Array, tol: float, max_iter: int, history: History
 ) -> Solution:
-    """Run L-BFGS-B, and narrow the rounding when it limits the gap. The factor is the weights."""
-    best, lowest, bound, width, n_iter = weights, np.inf, 0.0, 0.4, 0
+    """Run L-BFGS-B, with less smoothing whenever that limits the gap.
+
+    The solution's ``factor`` holds the weights.
+    """
+    best, lowest, bound, smoothing, n_iter = weights, np.inf, 0.0, 0.4, 0
     point: Any = None
     unit, before = 1.0, np.inf
 
     def value_and_gradient(trial: Array) -> tuple[float, Array]:
         nonlocal best, lowest, bound, point
-        point = objective.evaluate(trial := unit * trial, width)
+        point = objective.evaluate(trial := unit * trial, smoothing, before)
         bound = max(bound, point.bound)
         if point.exact < lowest:
             best, lowest = trial, point.exact
@@ -36,14 +38,14 @@ def minimise_non_negative(
         nonlocal n_iter
         n_iter += 1
         history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
-        is_limited = point.rounding_gap > 0.7 * tol * lowest
-        is_limited &= point.exact - point.bound < 3 * point.rounding_gap
+        is_limited = point.smoothing_gap > 0.7 * tol * lowest
+        is_limited &= point.exact - point.bound < 3 * point.smoothing_gap
         if gap <= tol or is_limited or lowest < before / 30:
             raise StopIteration
 
     value_and_gradient(weights)
-    while relative_gap(lowest, bound) > tol and n_iter < max_iter and width > 1e-10:
-        objective.soften(before := lowest)
+    while relative_gap(lowest, bound) > tol and n_iter < max_iter and smoothing > 1e-10:
+        before = lowest
         # L-BFGS-B's first step has length 1, so that should be a modest change of the weights.
         unit = 0.1 * float(np.linalg.norm(weights)) or unit
         options = {
@@ -66,6 +68,7 @@ def minimise_non_negative(
             ).x
         )
         if lowest >= before / 30:  # otherwise the round ended only to change its scale
-            width *= float(np.clip(0.5 * tol * lowest / max(point.rounding_gap, 1e-300), 0.25, 0.7))
+            wanted = 0.5 * tol * lowest / max(point.smoothing_gap, 1e-300)
+            smoothing *= float(np.clip(wanted, 0.25, 0.7))
     history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
     return Solution(best, lowest, gap, gap <= tol, n_iter)

@@ -9,25 +9,24 @@ from metriclearn._typing import Array
 
 
 class MatrixObjective(Protocol):
-    """Its points have a ``matrix``, a ``value`` and the ``gradient`` of the smooth part."""
+    """An objective whose points have a ``matrix``, a ``value`` and the ``gradient`` of f."""
 
     def proximal_point(self, matrix: Array, step: float) -> Any: ...
 
 
 class ProjectedGradient:
-    """Minimises f(M) + g(M) by proximal steps, whose lengths follow Barzilai and Borwein.
+    """A proximal gradient optimiser of f(M) + g(M), with Barzilai-Borwein step lengths.
 
     A step must improve on the worst of the last few values, and is shortened until it does.
     """
 
-    def __init__(self, objective: MatrixObjective) -> None:
-        self._objective = objective
+    def __init__(self) -> None:
         self._length: float | None = None
         self._recent: deque[float] = deque(maxlen=20)
         self._size = 1.0
         self._point: Any = None
 
-    def step(self, point: Any) -> Any | None:
+    def step(self, objective: MatrixObjective, point: Any) -> Any | None:
         """Return the next point, or None if rounding error hides every better one."""
         if point is not self._point:
             self._recent.clear()
@@ -36,7 +35,7 @@ class ProjectedGradient:
         natural = self._size / max(float(np.linalg.norm(point.gradient)), np.finfo(float).tiny)
         length = min(self._length or 0.3 * natural, 1e8 * natural)
         while length > 1e-16 * natural:
-            trial = self._objective.proximal_point(point.matrix - length * point.gradient, length)
+            trial = objective.proximal_point(point.matrix - length * point.gradient, length)
             move = trial.matrix - point.matrix
             travel = float(np.vdot(move, move))
             if trial.value < max(self._recent) - 1e-4 * travel / length:

@@ -1,5 +1,6 @@
 """The result that every solver returns, and the log that it keeps on the way."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +9,19 @@ from metriclearn._typing import Array
 
 
 def relative_gap(objective: float, bound: float) -> float:
-    return max(0.0, 1 - bound / objective) if objective > 0 else 0.0
+    """Return (objective - bound) / objective, or NaN if the two prove nothing.
+
+    Every objective here is non-negative, so one of exactly 0 is optimal.
+    """
+    if not (objective >= 0 and bound < math.inf):
+        return math.nan
+    return max(0.0, 1 - max(bound, 0.0) / objective) if objective else 0.0
 
 
 @dataclass(frozen=True)
 class Solution:
+    """The best factor that a solver found, and what it proved."""
+
     factor: Array
     objective: float
     gap: float  # NaN where the problem is not convex
@@ -21,7 +30,7 @@ class Solution:
 
 
 class History:
-    """One record for each time that the objective over every constraint was known."""
+    """A log with one record for each time that the objective over every constraint was known."""
 
     def __init__(self, show: Callable[[int, str], None]) -> None:
         self.records: list[dict[str, float]] = []
@@ -29,7 +38,7 @@ class History:
         self._show, self._started, self._pass = show, time.perf_counter(), 1
 
     def record(self, n_iter: int, objective: float, gap: float) -> None:
-        """``n_iter`` counts from the start of the current solver."""
+        """Add a record, where ``n_iter`` counts from the start of the current solver."""
         self.records.append(
             {
                 "pass": self._pass,

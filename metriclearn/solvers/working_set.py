@@ -1,7 +1,7 @@
 """Minimise a sum of hinges too long to list, in rounds over a working set."""
 
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -11,15 +11,15 @@ from metriclearn.solvers.solution import History, Solution, relative_gap
 
 
 class WorkingSetObjective(Protocol):
-    """Its points have a ``factor``, an ``exact`` value and a ``relative_rounding``."""
+    """An objective whose points have a ``factor``, ``exact`` and ``relative_smoothing_gap``."""
 
-    width: float
-    dtype: type
-
-    def renew(self, factor: Array, keep: bool) -> float | None: ...
+    @property
+    def smoothing(self) -> float: ...
+    def refined(self, smoothing: float, dtype: type) -> Self: ...
+    def renewed(self, factor: Array, keep: bool) -> tuple[Self, float | None]: ...
     def total(self, factor: Array) -> float: ...
-    def evaluate(self, factor: Array, precise: bool = False) -> Any: ...
-    def floor(self, point: Any, within: float = np.inf) -> float: ...
+    def evaluate(self, factor: Array) -> Any: ...
+    def dual_bound(self, point: Any, within: float = np.inf) -> float: ...
 
 
 def _run_round(
@@ -28,28 +28,31 @@ def _run_round(
     """Return the last point, the number of steps, and whether the optimiser stalled."""
     point = objective.evaluate(factor)
     for n_taken in range(1, n_steps + 1):
-        following = optimiser.step(point)
+        following = optimiser.step(objective, point)
         if following is None:
             return point, n_taken, True
         if np.linalg.norm(following.factor) < 0.1 * np.linalg.norm(factor):
             # Too few constraints hold the map up, and it could not grow back from zero.
             return objective.evaluate(0.7 * point.factor), n_taken, False
         point = following
-        # A wide rounding sets a limit that more steps cannot pass. Aim just under tol otherwise,
+        # Much smoothing sets a limit that more steps cannot pass. Aim just under tol otherwise,
         # to leave room for the triplets that the next search adds.
-        rounding = point.relative_rounding
-        aim = 1.5 * rounding if rounding > 0.6 * tol else 0.95 * tol
-        if relative_gap(point.exact, objective.floor(point, aim)) <= aim:
+        limit = point.relative_smoothing_gap
+        aim = 1.5 * limit if limit > 0.6 * tol else 0.95 * tol
+        if relative_gap(point.exact, objective.dual_bound(point, aim)) <= aim:
             break
     return point, n_taken, False
 
 
-def _narrow_at_once(objective: WorkingSetObjective, factor: Array, tol: float) -> None:
-    """A wide rounding would lead a start that is nearly optimal away, and then back."""
+def _for_warm_start(
+    objective: WorkingSetObjective, factor: Array, tol: float
+) -> WorkingSetObjective:
+    """Reduce the smoothing at once, since it would lead a nearly optimal start away and back."""
     for _ in range(12):
-        if objective.evaluate(factor).relative_rounding <= 0.5 * tol:
+        if objective.evaluate(factor).relative_smoothing_gap <= 0.5 * tol:
             break
-        objective.width /= 2
+        objective = objective.refined(objective.smoothing / 2, np.float32)
+    return objective
 
 
 def minimise_in_rounds(
@@ -69,10 +72,14 @@ def minimise_in_rounds(
     is_convex = factor.shape[0] == factor.shape[1]
     best, lowest, bound = factor, np.inf, 0.0
     n_iter = n_stalls = 0
+    needs_float64 = False
     for n_rounds in count():
-        is_last = n_iter >= max_iter or n_stalls >= 4
-        # Early working sets are best forgotten. Later ones are kept, so that rounds cannot cycle.
-        value = objective.total(factor) if is_last else objective.renew(factor, keep=n_rounds > 3)
+        value: float | None
+        if is_last := n_iter >= max_iter or n_stalls >= 4:
+            value = objective.total(factor)
+        else:
+            # Early working sets are best forgotten. Later ones are kept, so rounds cannot cycle.
+            objective, value = objective.renewed(factor, keep=n_rounds > 3)
         if value is not None:
             if value < lowest or not is_convex:
                 best, lowest = factor, value
@@ -82,20 +89,20 @@ def minimise_in_rounds(
                 break
 
         if is_warm and n_rounds == 0:
-            _narrow_at_once(objective, factor, tol)
+            objective = _for_warm_start(objective, factor, tol)
         # Early working sets go stale within a few steps.
         n_steps = min(max_iter - n_iter, round(3 * 1.65 ** min(n_rounds, 9)))
         point, n_taken, stalled = _run_round(objective, optimiser, factor, n_steps, tol)
         factor, n_iter = point.factor, n_iter + n_taken
         n_stalls = n_stalls + 1 if stalled else 0
 
-        rough_gap = relative_gap(point.exact, objective.floor(point))
-        if rough_gap <= 2 * tol or n_iter >= max_iter or stalled or objective.dtype is np.float64:
-            floor = objective.floor(objective.evaluate(factor, precise=True))
-            bound = max(bound, floor) if is_convex else floor
-        if stalled or n_rounds >= 10 or tol < rough_gap < 1e-3:
-            objective.dtype = np.float64
-        rounding = point.relative_rounding
-        if rounding > 0.5 * tol and (rounding > 5e-3 or rough_gap < 2 * rounding or stalled):
-            objective.width *= max(0.3, min(0.8, 0.4 * tol / rounding))
+        rough_gap = relative_gap(point.exact, objective.dual_bound(point))
+        smoothing, limit = objective.smoothing, point.relative_smoothing_gap
+        if rough_gap <= 2 * tol or n_iter >= max_iter or stalled or needs_float64:
+            latest = objective.dual_bound(objective.refined(smoothing, np.float64).evaluate(factor))
+            bound = max(bound, latest) if is_convex else latest
+        needs_float64 |= stalled or n_rounds >= 10 or tol < rough_gap < 1e-3
+        if limit > 0.5 * tol and (limit > 5e-3 or rough_gap < 2 * limit or stalled):
+            smoothing *= max(0.3, min(0.8, 0.4 * tol / limit))
+        objective = objective.refined(smoothing, np.float64 if needs_float64 else np.float32)
     return Solution(best, lowest, gap if is_convex else np.nan, gap <= tol, n_iter)
