@@ -19,3 +19,10 @@ def keyword_aliases(**aliases: str) -> Callable[[Function], Function]:
         return cast(Function, call)
 
     return decorate
+
+
+def attribute_alias(name: str) -> Any:
+    """Return a property that reads and writes the attribute ``name``, without a warning."""
+    return property(
+        lambda self: getattr(self, name), lambda self, value: setattr(self, name, value)
+    )

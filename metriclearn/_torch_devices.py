@@ -1,4 +1,4 @@
-"""The choice of a torch device."""
+"""This module chooses the torch device."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 
 def choose_device(name: Any, *, required: bool = True) -> torch.device:
-    """A device that is absent is an error if ``required``, and otherwise means the CPU."""
+    """Return the named device. An absent one is an error if ``required``, or else the CPU."""
     cpu = torch.device("cpu")
     present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if name == "auto":

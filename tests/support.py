@@ -31,7 +31,7 @@ def build(learner, **options):
     return learner(**{name: value for name, value in options.items() if name in known})
 
 
-def pictures(n_classes=6, n_each=10, side=16, seed=0):
+def make_images(n_classes=6, n_each=10, side=16, seed=0):
     """Each class is a smooth pattern, seen through noise. The patterns ignore the seed."""
     patterns = np.random.default_rng(99).uniform(40, 215, (n_classes, 4, 4))
     y = np.arange(n_classes * n_each) % n_classes

@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 
 from metriclearn import CrossDomainSiamese
-from metriclearn.deep._aligned import draw_warps, warp
-from metriclearn.deep._branches import joined
-from metriclearn.deep._readers.samples import Source
+from metriclearn.deep._multi_tower import concatenate_loaders
+from metriclearn.deep._paired_warps import draw_warps, warp
+from metriclearn.deep._readers.samples import BatchLoader
 from metriclearn.metrics import precision_at_1
-from tests.support import pictures
+from tests.support import make_images
 
 
 def two_views(seed, n_rows):
@@ -43,30 +43,31 @@ def test_two_towers_learn_from_shared_labels_alone():
 
 @pytest.mark.parametrize("shared", ["auto", False])
 def test_towers_share_weights_and_never_statistics(shared):
-    photos, _ = pictures(20, 1)
+    photos, _ = make_images(20, 1)
     model = CrossDomainSiamese("cnn", shared=shared, width=16, max_epochs=2).fit(
         photos // 4, photos
     )
     first, second = pickle.loads(pickle.dumps(model)).network_
     assert (next(first.parameters()) is next(second.parameters())) == (shared == "auto")
-    assert not set(map(id, first.buffers())) & set(map(id, second.buffers()))
+    name = "body.layers.2.running_mean"
+    assert not torch.allclose(first.get_buffer(name), second.get_buffer(name))
 
 
 def aligned_views(seed, n_objects):
-    """Smooth random pictures, and the same with other tones and with noise."""
+    """Smooth random images, and the same with other tones and with noise."""
     generator = np.random.default_rng(seed)
     photos = gaussian_filter(generator.normal(size=(n_objects, 16, 16)), (0, 1.5, 1.5))
     return np.tanh(4 * photos) + 0.1 * generator.normal(size=photos.shape), photos
 
 
-def test_few_aligned_pictures_are_enough_to_match_unseen_ones():
+def test_few_aligned_images_are_enough_to_match_unseen_ones():
     model = CrossDomainSiamese(width=16, max_epochs=60, random_state=0).fit(*aligned_views(0, 20))
     found = model.pairwise_distances(*aligned_views(1, 50)).argmin(axis=1)
     assert model.aligned_
     assert np.mean(found == np.arange(50)) > 0.9
 
 
-def test_pictures_are_warped_alike_only_if_paired_and_aligned():
+def test_images_are_warped_alike_only_if_paired_and_aligned():
     (A, B), model = aligned_views(0, 20), CrossDomainSiamese(width=8, max_epochs=1)
     assert not model.fit(A, B[::-1]).aligned_
     assert not model.fit(A[:5], B[:5]).aligned_
@@ -82,10 +83,10 @@ def test_pictures_are_warped_alike_only_if_paired_and_aligned():
 @given(rows=st.lists(st.integers(0, 7), min_size=1, unique=True), cut=st.integers(0, 8))
 def test_an_object_gets_one_warp_however_a_batch_is_shared_out(rows, cut):
     rows, photos = np.array(rows), torch.tensor(aligned_views(0, 4)[1][:, None])
-    source = joined([Source(4, photos.__getitem__)] * 2)
+    loader = concatenate_loaders([BatchLoader(4, photos.__getitem__)] * 2)
     moves, signs = draw_warps(rows % 4, np.random.default_rng(0))
     shares = slice(0, cut), slice(cut, None)
-    batches = (warp(source.take(rows[s]), moves[s], signs[s]) for s in shares if len(rows[s]))
+    batches = (warp(loader.take(rows[s]), moves[s], signs[s]) for s in shares if len(rows[s]))
     warped = torch.cat([torch.cat(parts)[order] for parts, order in batches]).numpy()
     is_equal = np.abs(warped[:, None] - warped).max(axis=(2, 3, 4)) < 1e-9
     assert_array_equal(is_equal, rows[:, None] % 4 == rows % 4)

@@ -1,4 +1,4 @@
-"""Pictures, text, sequences and pretrained models."""
+"""Images, text, sequences and pretrained models."""
 
 import tracemalloc
 from functools import partial
@@ -16,49 +16,49 @@ from torch.utils.data import TensorDataset
 
 from metriclearn import Pretrained, Siamese, load, save
 from metriclearn.deep import Augmentation
-from metriclearn.deep._readers import pictures as picture_reader
+from metriclearn.deep._readers import images as image_reader
 from metriclearn.metrics import precision_at_1
-from tests.support import blobs, pictures
+from tests.support import blobs, make_images
 
 quick = partial(Siamese, max_epochs=2, width=16, random_state=0)
-PICTURES, Y = pictures()
+IMAGES, Y = make_images()
 TEXTS = [f"{a} {b} {c}" for a in ("my", "a") for b in ("card", "pin") for c in ("broke", "is lost")]
 TOPICS = [0, 0, 1, 1] * 2
 
 
 def test_the_cnn_learns():
-    model, (unseen, y) = quick(max_epochs=50).fit(PICTURES, Y), pictures(seed=1)
+    model, (unseen, y) = quick(max_epochs=50).fit(IMAGES, Y), make_images(seed=1)
     assert precision_at_1(model.transform(unseen), y) > 0.9
 
 
-def test_every_container_of_pictures_gives_the_same_model(tmp_path, monkeypatch):
-    paths = [tmp_path / f"{row}.png" for row in range(len(PICTURES))]
-    for path, picture in zip(paths, PICTURES, strict=True):
-        Image.fromarray(picture).save(path)
-    np.save(tmp_path / "all.npy", PICTURES)
-    dataset = TensorDataset(torch.tensor(PICTURES[:, None]), torch.tensor(Y))
-    expected = quick().fit_transform(PICTURES, Y)
+def test_every_container_of_images_gives_the_same_model(tmp_path, monkeypatch):
+    paths = [tmp_path / f"{row}.png" for row in range(len(IMAGES))]
+    for path, image in zip(paths, IMAGES, strict=True):
+        Image.fromarray(image).save(path)
+    np.save(tmp_path / "all.npy", IMAGES)
+    dataset = TensorDataset(torch.tensor(IMAGES[:, None]), torch.tensor(Y))
+    expected = quick().fit_transform(IMAGES, Y)
     for X in (
         np.load(tmp_path / "all.npy", mmap_mode="r"),
-        PICTURES.astype(float),
-        PICTURES[..., None],
-        torch.tensor(PICTURES[:, None]),
-        list(PICTURES),
-        list(map(Image.fromarray, PICTURES)),
+        IMAGES.astype(float),
+        IMAGES[..., None],
+        torch.tensor(IMAGES[:, None]),
+        list(IMAGES),
+        list(map(Image.fromarray, IMAGES)),
         paths,
         pd.Series(map(str, paths), index=np.arange(60) + 5),
     ):
         assert_allclose(quick().fit_transform(X, Y), expected, atol=1e-4)
     assert_allclose(quick().fit(dataset).transform(dataset), expected, atol=1e-4)
-    monkeypatch.setattr(picture_reader, "MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr(image_reader, "MAX_CACHED_BYTES", 0)
     assert_allclose(quick().fit_transform(paths, Y), expected, atol=1e-4)
-    on_floats = quick().fit(PICTURES / 255, Y)
-    assert_allclose(on_floats.transform(paths), on_floats.transform(PICTURES / 255), atol=1e-4)
+    on_floats = quick().fit(IMAGES / 255, Y)
+    assert_allclose(on_floats.transform(paths), on_floats.transform(IMAGES / 255), atol=1e-4)
 
 
 def test_a_memmap_is_read_a_batch_at_a_time(tmp_path):
     huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (500_000, 32, 32))
-    huge[:60], _ = pictures(side=32)
+    huge[:60], _ = make_images(side=32)
     tracemalloc.start()
     quick().fit_pairs(huge, [[0, 6], [1, 7], [0, 1], [2, 99_999]], [1, 1, 0, 0])
     _, peak = tracemalloc.get_traced_memory()
@@ -66,9 +66,9 @@ def test_a_memmap_is_read_a_batch_at_a_time(tmp_path):
     assert peak < huge.nbytes / 10
 
 
-def test_pictures_are_read_as_they_look(tmp_path):
-    model = quick().fit(np.stack([PICTURES, PICTURES[::-1], PICTURES], axis=-1), Y)
-    pixels = np.where(PICTURES[0] > 150, 255, PICTURES[0]).astype(np.uint8)
+def test_images_are_read_as_they_look(tmp_path):
+    model = quick().fit(np.stack([IMAGES, IMAGES[::-1], IMAGES], axis=-1), Y)
+    pixels = np.where(IMAGES[0] > 150, 255, IMAGES[0]).astype(np.uint8)
     grey, exif = Image.fromarray(pixels), Image.Exif()
     exif[0x0112] = 6
     grey.rotate(90).save(tmp_path / "turned.png", exif=exif)
@@ -81,20 +81,20 @@ def test_pictures_are_read_as_they_look(tmp_path):
         tmp_path / "turned.png",
     ]
     assert model.pairwise_distances([grey], variants).max() < 1e-4
-    resized, other = model.pairwise_distances([grey], [grey.resize((50, 37)), PICTURES[1]])[0]
+    resized, other = model.pairwise_distances([grey], [grey.resize((50, 37)), IMAGES[1]])[0]
     assert resized < other
 
 
-@pytest.mark.parametrize("content", [None, b"not a picture"])
+@pytest.mark.parametrize("content", [None, b"not an image"])
 def test_an_unreadable_file_is_named(tmp_path, content):
     if content:
         (tmp_path / "broken.png").write_bytes(content)
     with pytest.raises(ValueError, match=r"broken\.png"):
-        quick().fit([*PICTURES[:-1], tmp_path / "broken.png"], Y)
+        quick().fit([*IMAGES[:-1], tmp_path / "broken.png"], Y)
 
 
-def test_nan_in_a_picture_is_named():
-    X = PICTURES.astype(float)
+def test_nan_in_an_image_is_named():
+    X = IMAGES.astype(float)
     X[7, 3, 3] = np.nan
     with pytest.raises(ValueError, match="Row 7"):
         quick().fit(X, Y)
@@ -110,10 +110,10 @@ def test_augmentation_does_only_what_it_is_asked():
     assert 5 < mirrored.sum() < 35
 
 
-def test_pictures_are_mirrored_only_if_classes_survive_it():
-    symmetric = np.concatenate([PICTURES, pictures(seed=1)[0][:, :, ::-1]], axis=2)
+def test_images_are_mirrored_only_if_classes_survive_it():
+    symmetric = np.concatenate([IMAGES, make_images(seed=1)[0][:, :, ::-1]], axis=2)
     assert quick(max_epochs=25).fit(symmetric, Y).network_.mirror
-    assert not quick(max_epochs=25).fit(PICTURES, Y).network_.mirror
+    assert not quick(max_epochs=25).fit(IMAGES, Y).network_.mirror
 
 
 def test_tables_may_be_sparse_and_modules_may_take_tokens():
@@ -122,8 +122,8 @@ def test_tables_may_be_sparse_and_modules_may_take_tokens():
         quick().fit_transform(sparse.csc_array(X), y), quick().fit_transform(X, y), atol=1e-5
     )
     tokens = y[:, None] + np.array([0, 3])
-    encodings = quick(torch.nn.Embedding(6, 4)).fit_transform(tokens, y)
-    assert precision_at_1(encodings, y) == 1
+    embeddings = quick(torch.nn.Embedding(6, 4)).fit_transform(tokens, y)
+    assert precision_at_1(embeddings, y) == 1
 
 
 @pytest.fixture(scope="module", params=["text", "sequence"])
@@ -132,7 +132,7 @@ def string_model(request):
 
 
 @given(st.lists(st.text(), min_size=1, max_size=4))
-def test_any_string_has_a_finite_encoding_whatever_its_batch(string_model, strings):
+def test_any_string_has_a_finite_embedding_whatever_its_batch(string_model, strings):
     alone = np.vstack([string_model.transform([string]) for string in strings])
     assert_allclose(np.linalg.norm(alone, axis=1), 1, rtol=1e-4)
     assert_allclose(string_model.transform([*strings, "pin " * 30])[:-1], alone, atol=1e-5)
@@ -184,12 +184,12 @@ def tiny_model(folder, kind):
     return model
 
 
-@pytest.mark.parametrize("kind", ["text", "pictures"])
+@pytest.mark.parametrize("kind", ["text", "images"])
 @pytest.mark.parametrize("freeze", [True, False])
 def test_a_pretrained_model_is_frozen_or_tuned_and_is_saved_whole(tmp_path, kind, freeze):
     (folder := tmp_path / "model").mkdir()
     original = tiny_model(folder, kind)
-    X, y = (TEXTS, TOPICS) if kind == "text" else (PICTURES, Y)
+    X, y = (TEXTS, TOPICS) if kind == "text" else (IMAGES, Y)
     model = quick(Pretrained(folder, freeze=freeze)).fit(X, y)
     assert torch.equal(next(model.network_.parameters()), next(original.parameters())) == freeze
     save(model, tmp_path / "saved")

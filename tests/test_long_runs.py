@@ -1,5 +1,6 @@
 """Siamese on several processes, and resumed from a checkpoint."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,8 +13,9 @@ import torch
 from numpy.testing import assert_array_equal
 
 from metriclearn import Siamese
+from metriclearn.deep import Augmentation
 from metriclearn.deep._optimiser import Optimiser
-from tests.support import blobs, pictures
+from tests.support import blobs, make_images
 
 ROOT = Path(__file__).parent.parent
 OPTIONS = {
@@ -53,7 +55,7 @@ def launch(folder, program, *launcher):
 def test_two_ranks_give_the_gradient_of_one_process_and_one_set_of_weights(tmp_path):
     program = """
         gradient = first_gradient()
-        model = Siamese(verbose=True, checkpoint="state", **OPTIONS).fit(*pictures())
+        model = Siamese(verbose=True, checkpoint="state", **OPTIONS).fit(*make_images())
         rank = torch.distributed.get_rank()
         torch.save((gradient, model.network_.state_dict()), f"rank{rank}")
         torch.distributed.destroy_process_group()
@@ -79,10 +81,11 @@ def test_a_killed_run_resumes_to_the_weights_of_an_uninterrupted_one(tmp_path, m
             step(*arguments)
 
         Optimiser.step = dying
-        Siamese(checkpoint="state", checkpoint_every=11, random_state=0, **OPTIONS).fit(*pictures())
+        model = Siamese(checkpoint="state", checkpoint_every=11, random_state=0, **OPTIONS)
+        model.fit(*make_images())
     """
     assert launch(tmp_path, program).returncode == -signal.SIGKILL
-    (X, y), steps, step = pictures(), [], Optimiser.step
+    (X, y), steps, step = make_images(), [], Optimiser.step
     whole = Siamese(random_state=0, **OPTIONS).fit(X, y)
     monkeypatch.setattr(Optimiser, "step", lambda *arguments: steps.append(step(*arguments)))
     resumed = Siamese(checkpoint=tmp_path / "state", random_state=0, **OPTIONS).fit(X, y)
@@ -107,3 +110,16 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(tmp_path):
     path.write_bytes(content[:99])
     with pytest.raises(ValueError, match="not a checkpoint"):
         model.fit(X, y)
+
+
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path, monkeypatch):
+    """The file was written at step 7 of this fit's 12."""
+    path = shutil.copy(ROOT / "tests" / "fixtures" / "checkpoint_1.state", tmp_path)
+    y = np.arange(24) % 3
+    X = np.sin(np.arange(24 * 64).reshape(24, 8, 8) ** 2) + np.eye(8)[y][:, None]
+    options = {"width": 2, "n_components": 4, "max_epochs": 4, "batch_size": 8, "remine_every": 2}
+    model = Siamese(augment=Augmentation(), checkpoint=path, random_state=0, **options)
+    steps, step = [], Optimiser.step
+    monkeypatch.setattr(Optimiser, "step", lambda *arguments: steps.append(step(*arguments)))
+    assert model.fit(X, y).n_steps_ == 12
+    assert len(steps) == 5

@@ -153,7 +153,7 @@ def test_each_loss_on_labels_pairs_and_triplets(name, seed):
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("labels", [[0, 0, 1, 1], [0, 0, 0, 0], [0, 1, 2, 3]])
-def test_zero_encodings_and_one_sided_batches_have_finite_gradients(name, labels):
+def test_zero_embeddings_and_one_sided_batches_have_finite_gradients(name, labels):
     Z = torch.zeros(4, 4, dtype=torch.float64, requires_grad=True)
     LOSSES[name][0](Z, torch.tensor(labels)).backward()
     assert Z.grad.isfinite().all()
@@ -175,8 +175,8 @@ def test_a_large_triplet_batch_takes_under_100_mb():
         from metriclearn.deep.losses import TripletLoss
 
         def step(n_rows, mining):
-            encodings = torch.randn(n_rows, 128, requires_grad=True)
-            TripletLoss(mining=mining)(encodings, torch.arange(n_rows) % 3).backward()
+            embeddings = torch.randn(n_rows, 128, requires_grad=True)
+            TripletLoss(mining=mining)(embeddings, torch.arange(n_rows) % 3).backward()
             return int(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0]) / 1e3
 
         before = step(12, "all")
@@ -200,10 +200,10 @@ def test_every_batch_holds_positives_and_negatives(sizes, batch_size, seed):
         assert 1 < len(set(y[rows])) < len(rows)
 
 
-def test_batches_take_rivals_and_both_domains():
+def test_batches_take_hard_negatives_and_both_domains():
     y, domains = np.arange(4000) % 100, np.arange(4000) < 100
     sampler = BalancedBatchSampler(y, 16, domains=domains, random_state=0)
-    sampler.rivals = (np.arange(4000)[:, None] + 1) % 4000
+    sampler.hard_negatives = (np.arange(4000)[:, None] + 1) % 4000
     rows = sampler.draw()
     assert rows[4] == rows[0] + 1
     assert set(y[rows[domains[rows]]]) == set(y[rows])

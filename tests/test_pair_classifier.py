@@ -12,7 +12,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from metriclearn import MLKR, MMC, NCA, CrossDomainSiamese, PairClassifier, Siamese, metrics
 from metriclearn.constraints import pairs_from_labels
-from tests.support import FROM_CLASSES, blobs, build, pictures, seeds, small_problem
+from tests.support import FROM_CLASSES, blobs, build, make_images, seeds, small_problem
 
 EUCLIDEAN = FrozenEstimator(FunctionTransformer())
 
@@ -109,11 +109,11 @@ def test_a_frozen_model_is_only_calibrated():
         model.set_params(threshold="false_accept", false_accept_rate=1e-3).fit(PAIRS, SAME)
 
 
-def test_a_head_scores_pairs_of_pictures():
-    pairs, same = pairs_of(*pictures(), 100)
+def test_a_head_scores_pairs_of_images():
+    pairs, same = pairs_of(*make_images(), 100)
     learner = Siamese(loss="logistic", width=16, max_epochs=8, random_state=0)
     model = PairClassifier(learner).fit([list(map(Image.fromarray, pair)) for pair in pairs], same)
-    log_odds = model.learner_.score_encodings(*map(model.learner_.transform, pairs.swapaxes(0, 1)))
+    log_odds = model.learner_.score_embeddings(*map(model.learner_.transform, pairs.swapaxes(0, 1)))
     assert_allclose(model.pair_distances(pairs), -log_odds)
     assert model.score(pairs, same) > 0.9
 

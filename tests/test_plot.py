@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 
 from metriclearn import LMNN, MMC, NCA, RCA, PairClassifier, Siamese, plot
 from metriclearn.constraints import pairs_from_labels
-from tests.support import blobs, pictures
+from tests.support import blobs, make_images
 
 X, Y = blobs()
 
@@ -61,8 +61,8 @@ def test_verification_shows_the_threshold_on_the_callers_axes():
     assert f"{model.predict(X[pairs[~same]]).mean():.1%}" in axes.get_legend().texts[1].get_text()
 
 
-def test_matches_are_the_nearest_pictures():
-    images, y = pictures()
+def test_matches_are_the_nearest_images():
+    images, y = make_images()
     rows = images.reshape(60, -1)
     options = {"k": 3, "labels": y[2:], "image_shape": (16, 16)}
     display = plot.MatchesDisplay.from_estimator(RCA().fit(rows, y), rows[:2], rows[2:], **options)

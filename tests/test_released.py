@@ -18,12 +18,16 @@ FOLDER = Path(__file__).parent / "fixtures" / "release_0_1"
 SIGNATURES = json.loads((FOLDER / "signatures.json").read_text())
 # Defaults that were changed on purpose, as (class or function, parameter): the reason.
 CHANGED_DEFAULTS: dict[tuple[str, str], str] = {}
+# Parameters that have a new name, beside which the released one is an alias.
+RENAMED = {"turn": "rotate90"}
 
 
 def within(recorded, current):
     """The current parameters, without those that were added since the record."""
     if isinstance(recorded, dict):
-        return {name: within(value, current[name]) for name, value in recorded.items()}
+        return {
+            name: within(old, current[RENAMED.get(name, name)]) for name, old in recorded.items()
+        }
     if isinstance(recorded, list):
         return [within(*pair) for pair in zip(recorded, current, strict=True)]
     return current

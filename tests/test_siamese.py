@@ -20,10 +20,12 @@ from torch import nn
 
 from metriclearn import Siamese
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
-from metriclearn.deep import _supervision, _training
+from metriclearn.deep import Augmentation, _supervision, _training, miners
 from metriclearn.deep._base import HEADS, LOSSES
+from metriclearn.deep.networks import CNN
+from metriclearn.deep.samplers import BalancedBatchSampler
 from metriclearn.metrics import precision_at_1
-from tests.support import blobs, held_out_accuracy, pictures, run_python
+from tests.support import blobs, held_out_accuracy, make_images, run_python
 
 X, Y = blobs()
 quick = partial(Siamese, max_epochs=2, width=16, random_state=0)
@@ -73,19 +75,19 @@ def test_every_loss_learns_from_every_supervision(loss, supervision):
 
 
 @pytest.mark.parametrize("loss", HEADS)
-def test_the_head_scores_stored_encodings(loss):
+def test_the_head_scores_stored_embeddings(loss):
     model, (pairs, same) = small(loss=loss, learning_rate=0.02).fit(X, Y), pairs_from_labels(Y, 99)
-    encodings = model.transform(X)
-    assert np.mean((model.score_encodings(*encodings[pairs.T]) > 0) == same) > 0.9
-    assert loss != "chi2" or encodings.min() >= 0
-    assert not hasattr(quick().fit(X, Y), "score_encodings")
+    embeddings = model.transform(X)
+    assert np.mean((model.score_embeddings(*embeddings[pairs.T]) > 0) == same) > 0.9
+    assert loss != "chi2" or embeddings.min() >= 0
+    assert not hasattr(quick().fit(X, Y), "score_embeddings")
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"margin": 0.1},
-        {"classification_weight": 1.0},
+        {"classification_weight": 2.0},
         {"remine_every": 1},
         {"normalize": False},
         {"learning_rate": 0.01},
@@ -93,9 +95,9 @@ def test_the_head_scores_stored_encodings(loss):
     ],
 )
 def test_each_option_changes_the_result(options):
-    base, changed = (
-        quick(**given).fit_transform(X, np.arange(150) % 50) for given in ({}, options)
-    )
+    # Both fits have a classification head, since merely building one changes the random draws.
+    model, y = quick(classification_weight=1.0), np.arange(150) % 50
+    base, changed = model.fit_transform(X, y), model.set_params(**options).fit_transform(X, y)
     assert np.abs(base - changed).max() > 1e-4
     assert_allclose(np.linalg.norm(base, axis=1), 1, rtol=1e-5)
 
@@ -118,7 +120,7 @@ def test_weights_and_label_codings_mean_what_they_do_elsewhere():
 def test_fits_in_threads_are_reproducible_and_leave_global_state_alone():
     before = torch.get_rng_state()
     with ThreadPoolExecutor(3) as pool:
-        first, *others = pool.map(lambda _: quick().fit_transform(*pictures()), range(3))
+        first, *others = pool.map(lambda _: quick().fit_transform(*make_images()), range(3))
     assert all((first == other).all() for other in others)
     assert torch.equal(before, torch.get_rng_state())
 
@@ -156,22 +158,41 @@ def test_the_schedule_fits_the_time_budget(monkeypatch):
     assert 0.95 < shares[-1] < 1
 
 
-def test_early_stopping_keeps_the_best_epoch(capsys):
+def test_early_stopping_restores_the_weights_of_the_best_epoch(monkeypatch, capsys):
+    scores, embeddings = iter([0.6, 0.9, 0.7, 0.8, 0.7]), []
+
+    def scripted_score(self, embed):
+        embeddings.append(embed(np.arange(len(X))))
+        return next(scores)
+
+    monkeypatch.setattr(_supervision.ValidationPairs, "score", scripted_score)
     options = {"early_stopping": True, "n_iter_no_change": 3, "verbose": True}
-    model = quick(max_epochs=500, **options).fit(X, np.random.default_rng(0).permutation(Y))
-    scores = [entry["validation_score"] for entry in model.history_]
-    assert model.n_iter_ == np.argmax(scores) + 4
-    assert model.best_validation_score_ == max(scores)
+    model = quick(max_epochs=20, **options).fit(X, Y)
+    assert (model.n_iter_, model.best_validation_score_) == (5, 0.9)
+    gaps = [np.abs(model.transform(X) - epoch).max() for epoch in embeddings]
+    assert [gap < 1e-6 for gap in gaps] == [False, True, False, False, False]
     assert "loss=" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("matched", "expected"), [(False, 3 / 4), (True, 1.0)])
+def test_the_validation_score_is_the_chance_that_a_similar_pair_is_nearer(matched, expected):
+    points = np.array([[0.0], [1.0], [3.0], [2.0], [4.0]])
+    similar, dissimilar = np.array([[0, 1], [0, 2]]), np.array([[0, 3], [0, 4]])
+    pairs = _supervision.ValidationPairs(similar, dissimilar, matched)
+    assert pairs.score(points.__getitem__) == expected
+
+
+def test_held_out_triplets_score_a_fit():
     triplets = triplets_from_labels(Y, 900, random_state=0)
-    assert quick(early_stopping=True).fit_triplets(X, triplets).best_validation_score_ > 0.5
+    model = small(max_epochs=3, learning_rate=0.02, early_stopping=True).fit_triplets(X, triplets)
+    assert model.best_validation_score_ > 0.9
 
 
 @pytest.mark.parametrize(("n_classes", "by_identity"), [(3, False), (100, True)])
 def test_validation_holds_out_identities_where_classes_are_many(n_classes, by_identity):
     y = np.arange(600) % n_classes
-    labels = _supervision.Labels(y, 32, 4, 0.1, np.random.default_rng(0))
-    held = labels.held_out.similar.ravel()
+    labels = _supervision.LabelSupervision(y, 32, 4, 0.1, np.random.default_rng(0))
+    held = labels.validation.similar.ravel()
     assert not set(held) & set(labels.rows)
     assert set(y[held]).isdisjoint(y[labels.rows]) == by_identity
 
@@ -243,9 +264,34 @@ def test_a_model_unpickles_and_runs_without_its_device():
 
 
 def test_mixed_precision_trains(monkeypatch):
-    monkeypatch.setattr(_training, "gains_from_bfloat16", lambda device: True)
-    history = quick(max_epochs=8).fit(*pictures()).history_
+    monkeypatch.setattr(_training, "supports_bfloat16", lambda device: True)
+    dtypes, forward = set(), CNN.forward
+
+    def watched(self, images):
+        outputs = forward(self, images)
+        dtypes.add((self.training, outputs.dtype))
+        return outputs
+
+    monkeypatch.setattr(CNN, "forward", watched)
+    history = quick(max_epochs=8).fit(*make_images()).history_
+    assert dtypes == {(True, torch.bfloat16), (False, torch.float32)}
     assert history[-1]["loss"] < history[0]["loss"]
+
+
+def test_the_released_names_still_work():
+    augment = Augmentation(turn=True)
+    assert (augment.turn, clone(augment).rotate90) == (True, True)
+    assert quick(augment=augment).set_params(augment__turn=False).augment.rotate90 is False
+    model = quick(loss="logistic").fit(X, Y)
+    stored = model.transform(X)
+    assert_array_equal(
+        model.score_encodings(stored, stored), model.score_embeddings(stored, stored)
+    )
+    sampler = BalancedBatchSampler(Y)
+    sampler.rivals = miners.closest_dissimilar(encodings=stored, labels=Y)
+    assert sampler.hard_negatives.shape == (150, 8)
+    loss, batch, labels = LOSSES["supcon"](), torch.tensor(stored), torch.tensor(Y)
+    assert loss(encodings=batch, labels=labels) == loss(batch, labels)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

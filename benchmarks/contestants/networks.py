@@ -25,14 +25,14 @@ def ours(pretrained: str | None = None, threads: int | None = None, **options: A
     def fit(problem: Problem) -> dict[str, Any]:
         if "X_b" in problem:
             model = two(random_state=0, **options).fit(problem["X"], problem["X_b"])
-            return {"encodings": list(map(model.transform, problem["asked"], "ab"))}
+            return {"embeddings": list(map(model.transform, problem["asked"], "ab"))}
         model = one(random_state=0, **options).fit(problem["X"], problem["y"])
-        return {"encodings": list(map(model.transform, problem["asked"]))}
+        return {"embeddings": list(map(model.transform, problem["asked"]))}
 
     return fit
 
 
-def _pictures(X: np.ndarray) -> tuple[nn.Module, Any]:
+def _image_network(X: np.ndarray) -> tuple[nn.Module, Any]:
     """Four blocks of convolution, batch norm, pooling and ReLU, with small shifts."""
     layers: list[nn.Module] = []
     for n_in, n_out in zip((1, 16, 32, 64), (16, 32, 64, 64), strict=True):
@@ -96,7 +96,7 @@ def peer(max_time: float, network: str = "auto", pretrained: str | None = None) 
             X, *asked = _sentence_vectors(pretrained, [X, *asked])
             model, read, started = nn.Linear(X.shape[1], 128), torch.tensor, time.perf_counter()
         elif X.ndim == 3:
-            model, read = _pictures(X)
+            model, read = _image_network(X)
         elif network == "sequence":
             model, read = _letters(X)
         else:
@@ -126,7 +126,7 @@ def peer(max_time: float, network: str = "auto", pretrained: str | None = None) 
         with torch.no_grad():
             model.eval()
             return {
-                "encodings": [functional.normalize(model(read(part))).numpy() for part in asked]
+                "embeddings": [functional.normalize(model(read(part))).numpy() for part in asked]
             }
 
     return fit
@@ -142,12 +142,12 @@ def triplet_step(library: str) -> Fit:
         mine = miners.TripletMarginMiner(0.2, "semihard", distance=squared)
         hinge = losses.TripletMarginLoss(0.2, distance=squared)
 
-        def loss(encodings: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-            return hinge(encodings, labels, mine(encodings, labels))
+        def loss(embeddings: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            return hinge(embeddings, labels, mine(embeddings, labels))
 
     def step(problem: Problem) -> dict[str, Any]:
-        encodings = torch.tensor(problem["X"], requires_grad=True)
-        value = loss(encodings, torch.tensor(problem["y"]))
+        embeddings = torch.tensor(problem["X"], requires_grad=True)
+        value = loss(embeddings, torch.tensor(problem["y"]))
         value.backward()
         return {"loss": value.item()}
 

@@ -26,8 +26,8 @@ LOSSES = ("multi_similarity", "supcon", "triplet", "contrastive", "cosine", "log
 
 
 def _score(contestant: str, job: jobs.Job, **options: Any) -> str:
-    encodings = run(f"networks.{contestant}", job.problem, repeat=False, **options)["encodings"]
-    return f"{job.score(*encodings):.1f}"
+    embeddings = run(f"networks.{contestant}", job.problem, repeat=False, **options)["embeddings"]
+    return f"{job.score(*embeddings):.1f}"
 
 
 def networks(data: DataSets) -> str:

@@ -1,4 +1,7 @@
-"""Deep metric learning. The losses, miners, samplers and networks also suit your own torch loop."""
+"""This package learns embeddings with neural networks.
+
+The losses, miners, samplers and networks also suit your own torch loop.
+"""
 
 from metriclearn._optional import require
 

@@ -1,9 +1,9 @@
-"""What the one-tower and the two-tower estimator share."""
+"""This module holds what the one-tower and the two-tower estimator share."""
 
 import copy
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import KW_ONLY, fields, replace
 from numbers import Real
 from os import PathLike
 from typing import Any
@@ -28,24 +28,24 @@ from metriclearn._validation import (
     check_option,
     make_generator,
 )
-from metriclearn.base import MetricLearner
+from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.deep import losses
-from metriclearn.deep._branches import Branches, joined
 from metriclearn.deep._checkpoints import read_checkpoint
-from metriclearn.deep._devices import copy_on, encode, seeded
-from metriclearn.deep._readers.pictures import PictureReader
-from metriclearn.deep._readers.samples import Source
+from metriclearn.deep._devices import copy_on, embed, seeded
+from metriclearn.deep._multi_tower import MultiTowerNetwork, concatenate_loaders
+from metriclearn.deep._process_group import ProcessGroup
+from metriclearn.deep._readers.images import ImageReader
+from metriclearn.deep._readers.samples import BatchLoader
 from metriclearn.deep._saving import export_state, restore_state
-from metriclearn.deep._supervision import Criterion, Labels, Supervision
-from metriclearn.deep._team import Team
+from metriclearn.deep._supervision import Criterion, LabelSupervision, Supervision
 from metriclearn.deep._towers import (
     NETWORKS,
-    Blueprint,
     Tower,
-    start_from_data,
-    with_features_computed,
+    TowerConfig,
+    cache_frozen_features,
+    initialise_from_data,
 )
-from metriclearn.deep._training import Settings, Training
+from metriclearn.deep._training import Trainer, TrainingConfig
 from metriclearn.deep.augmentation import Augmentation
 from metriclearn.deep.miners import MINING
 from metriclearn.deep.pretrained import Pretrained
@@ -70,70 +70,41 @@ def check_network(name: str, network: Any) -> None:
         )
 
 
+@estimator_parameters
 class BaseSiamese(MetricLearner):
-    _stored: tuple[str, ...] = (
-        *("_towers", "head_"),
-        *("history_", "n_iter_", "n_steps_", "best_validation_score_"),
-    )
+    """This base class declares the shared parameters, and trains and runs the towers."""
+
+    _stored = ("_towers", "head_", "history_", "n_iter_", "n_steps_", "best_validation_score_")
     _transient = ("network_",)
     _export_state, _restore_state = export_state, restore_state
 
-    def __init__(
-        self,
-        network: Any = "auto",
-        *,
-        n_components: int | None = 128,
-        normalize: bool = True,
-        loss: str = "supcon",
-        margin: float | None = None,
-        mining: str = "semi-hard",
-        remine_every: int | None = None,
-        classification_weight: float = 0.0,
-        width: int | None = None,
-        image_size: int | tuple[int, int] | None = None,
-        augment: Any = "auto",
-        batch_size: int = 128,
-        n_per_class: int = 4,
-        learning_rate: float | None = None,
-        max_epochs: int | None = None,
-        max_time: float | None = None,
-        early_stopping: bool = False,
-        validation_fraction: float = 0.1,
-        n_iter_no_change: int = 10,
-        warm_start: bool = False,
-        checkpoint: str | PathLike | None = None,
-        checkpoint_every: int = 500,
-        device: Any = "auto",
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.network = network
-        self.n_components = n_components
-        self.normalize = normalize
-        self.loss = loss
-        self.margin = margin
-        self.mining = mining
-        self.remine_every = remine_every
-        self.classification_weight = classification_weight
-        self.width = width
-        self.image_size = image_size
-        self.augment = augment
-        self.batch_size = batch_size
-        self.n_per_class = n_per_class
-        self.learning_rate = learning_rate
-        self.max_epochs = max_epochs
-        self.max_time = max_time
-        self.early_stopping = early_stopping
-        self.validation_fraction = validation_fraction
-        self.n_iter_no_change = n_iter_no_change
-        self.warm_start = warm_start
-        self.checkpoint = checkpoint
-        self.checkpoint_every = checkpoint_every
-        self.device = device
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.random_state = random_state
+    network: Any = "auto"
+    _: KW_ONLY
+    n_components: int | None = 128
+    normalize: bool = True
+    loss: str = "supcon"
+    margin: float | None = None
+    mining: str = "semi-hard"
+    remine_every: int | None = None
+    classification_weight: float = 0.0
+    width: int | None = None
+    image_size: int | tuple[int, int] | None = None
+    augment: Any = "auto"
+    batch_size: int = 128
+    n_per_class: int = 4
+    learning_rate: float | None = None
+    max_epochs: int | None = None
+    max_time: float | None = None
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    n_iter_no_change: int = 10
+    warm_start: bool = False
+    checkpoint: str | PathLike | None = None
+    checkpoint_every: int = 500
+    device: Any = "auto"
+    n_jobs: int | None = None
+    verbose: bool = False
+    random_state: Any = None
 
     def _check_parameters(self) -> None:
         check_network("network", self.network)
@@ -153,7 +124,7 @@ class BaseSiamese(MetricLearner):
         if not (callable(self.augment) or self.augment in ("auto", True, False, None)):
             raise ValueError(f"augment must be 'auto', False or a callable, not {self.augment!r}.")
 
-    def _picture_size(self) -> tuple[int, int] | None:
+    def _image_size(self) -> tuple[int, int] | None:
         if self.image_size is None:
             return None
         sides = [self.image_size] * 2 if np.ndim(self.image_size) == 0 else self.image_size
@@ -164,19 +135,19 @@ class BaseSiamese(MetricLearner):
         check_count("image_size", width)
         return height, width
 
-    def _wanted(self) -> Blueprint:
+    def _requested_config(self) -> TowerConfig:
         is_chi2 = self.loss == "chi2"
-        return Blueprint("", self.n_components or 0, self.width, bool(self.normalize), is_chi2)
+        return TowerConfig("", self.n_components or 0, self.width, bool(self.normalize), is_chi2)
 
-    def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, Source]]:
+    def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, BatchLoader]]:
         raise NotImplementedError
 
-    def _resume_towers(self, domains: list[Any]) -> list[tuple[Tower, Source]]:
-        last, wanted = self._towers[0].blueprint, self._wanted()
-        if (wanted.n_components or last.n_components, wanted.width) != (
+    def _resume_towers(self, domains: list[Any]) -> list[tuple[Tower, BatchLoader]]:
+        last, requested = self._towers[0].config, self._requested_config()
+        if (requested.n_components or last.n_components, requested.width) != (
             last.n_components,
             last.width,
-        ) or (wanted.normalize, wanted.non_negative) != (last.normalize, last.non_negative):
+        ) or (requested.normalize, requested.non_negative) != (last.normalize, last.non_negative):
             raise ValueError(
                 "warm_start=True needs the n_components, width and normalize of the last fit, and "
                 "cannot move to or from loss='chi2'. Set warm_start=False to start afresh."
@@ -197,31 +168,31 @@ class BaseSiamese(MetricLearner):
             loss = LOSSES[self.loss](**options)
         classifier = None
         if self.classification_weight:
-            assert isinstance(supervision, Labels)
+            assert isinstance(supervision, LabelSupervision)
             classifier = losses.ClassificationLoss(n_components, supervision.codes.max() + 1)
         return Criterion(loss, classifier, self.classification_weight)
 
-    def _augmentation(self, tower: Tower, source: Source) -> Callable | None:
+    def _augmentation(self, tower: Tower, loader: BatchLoader) -> Callable | None:
         augment = self.augment
         if augment in ("auto", True):
-            reads_pictures = isinstance(tower.reader, PictureReader)
-            augment = Augmentation() if reads_pictures and not tower.blueprint.frozen else None
-        elif augment and tower.blueprint.frozen:
+            reads_images = isinstance(tower.reader, ImageReader)
+            augment = Augmentation() if reads_images and not tower.config.frozen else None
+        elif augment and tower.config.frozen:
             raise ValueError("augment cannot act on frozen features, which are computed only once.")
         if isinstance(augment, Augmentation):
-            probe = source.take(np.zeros(1, np.intp))
+            probe = loader.take(np.zeros(1, np.intp))
             if not isinstance(probe, torch.Tensor) or probe.ndim != 4:
                 raise ValueError("Augmentation needs batches of (n, channels, height, width).")
-            augment = clone(augment)  # training settles what is "auto"
+            augment = clone(augment)  # training resolves what is "auto"
         return augment or None
 
     def _augmentations(
-        self, built: list[tuple[Tower, Source]], supervision: Supervision
+        self, built: list[tuple[Tower, BatchLoader]], supervision: Supervision
     ) -> list[Callable | None]:
         return [self._augmentation(*pair) for pair in built]
 
     def _defining_parameters(self) -> dict[str, str]:
-        """Those that a checkpoint must share. Objects are checked through their encodings."""
+        """Return the parameters that a checkpoint must share. Objects are left out."""
         free = ("checkpoint", "checkpoint_every", "device", "n_jobs", "verbose")
         return {
             name: str(value)
@@ -230,45 +201,43 @@ class BaseSiamese(MetricLearner):
         }
 
     def _train(self, domains: list[Any], supervise: Supervise) -> None:
-        started, team = time.perf_counter(), Team(choose_device(self.device))
-        saved, device = team.agree(read_checkpoint(self.checkpoint)), team.device
+        started, group = time.perf_counter(), ProcessGroup(choose_device(self.device))
+        saved, device = group.broadcast(read_checkpoint(self.checkpoint)), group.device
         seed = saved["seed"] if saved else int(make_generator(self.random_state).integers(2**63))
-        generator = np.random.default_rng(seed := team.agree(seed))
+        generator = np.random.default_rng(seed := group.broadcast(seed))
         supervision = supervise(self.validation_fraction if self.early_stopping else 0, generator)
         for name in ("classification_weight", "remine_every"):
-            if getattr(self, name) and not isinstance(supervision, Labels):
+            if getattr(self, name) and not isinstance(supervision, LabelSupervision):
                 raise ValueError(f"{name} needs class labels. Use fit, or leave it unset.")
         is_warm = self.warm_start and hasattr(self, "network_")
         with seeded(generator, device):
             built = self._resume_towers(domains) if is_warm else self._build_towers(domains)
-            criterion = self._criterion(supervision, built[0][0].blueprint.n_components, is_warm)
+            criterion = self._criterion(supervision, built[0][0].config.n_components, is_warm)
             paused = time.perf_counter()
-            parts = [with_features_computed(*pair, device, self.batch_size) for pair in built]
+            parts = [cache_frozen_features(*pair, device, self.batch_size) for pair in built]
             started += time.perf_counter() - paused
             if not is_warm:
-                start_from_data(parts, getattr(self, "shared_", False))
+                initialise_from_data(parts, getattr(self, "shared_", False))
             augmentations = self._augmentations(built, supervision)
 
-        settings = Settings(*(getattr(self, name) for name in Settings.__annotations__))
-        model = Branches([encoder for encoder, _ in parts], augmentations)
-        source = joined([source for _, source in parts])
+        config = TrainingConfig(*(getattr(self, field.name) for field in fields(TrainingConfig)))
+        model = MultiTowerNetwork([encoder for encoder, _ in parts], augmentations)
+        loader = concatenate_loaders([loader for _, loader in parts])
         is_aligned = getattr(self, "aligned_", False)
-        training = Training(
-            model, criterion, source, supervision, settings, team, generator, is_aligned
+        trainer = Trainer(
+            model, criterion, loader, supervision, config, group, generator, is_aligned
         )
-        record = training.run(
+        state = trainer.run(
             started, {"seed": seed, "parameters": self._defining_parameters()}, saved
         )
         towers = []
         for (tower, _), augment in zip(built, augmentations, strict=True):
             tower.encoder.eval().mirror = isinstance(augment, Augmentation) and augment.flip is True
-            towers.append(
-                tower._replace(blueprint=replace(tower.blueprint, mirror=tower.encoder.mirror))
-            )
+            towers.append(tower._replace(config=replace(tower.config, mirror=tower.encoder.mirror)))
         self._store(towers, criterion.loss if self.loss in HEADS else None)
-        self.history_, self.n_steps_ = record.history, record.n_steps
-        self.n_iter_ = len(record.history)
-        self.best_validation_score_ = record.best_score if self.early_stopping else None
+        self.history_, self.n_steps_ = state.history, state.n_steps
+        self.n_iter_ = len(state.history)
+        self.best_validation_score_ = state.best_score if self.early_stopping else None
 
     def _store(self, towers: list[Tower], head: Any) -> None:
         self._towers: list[Tower] = towers
@@ -276,21 +245,21 @@ class BaseSiamese(MetricLearner):
         encoders = [tower.encoder for tower in towers]
         self.network_ = encoders[0] if len(towers) == 1 else nn.ModuleList(encoders)
 
-    def _encode(self, samples: Any, domain: int) -> Array:
+    def _embed_domain(self, samples: Any, domain: int) -> Array:
         tower, device = self._towers[domain], choose_device(self.device, required=False)
         network = copy_on(tower.encoder, device)
-        encodings = encode(network, tower.reader.open(samples), device, self.batch_size)
-        if not np.isfinite(encodings).all():
-            raise ValueError("An encoding is not finite. Is X on the scale of the training data?")
-        return encodings
+        embeddings = embed(network, tower.reader.open(samples), device, self.batch_size)
+        if not np.isfinite(embeddings).all():
+            raise ValueError("An embedding is not finite. Is X on the scale of the training data?")
+        return embeddings
 
     @property
     def _n_features_out(self) -> int:
-        return self._towers[0].blueprint.n_components
+        return self._towers[0].config.n_components
 
     @available_if(lambda self: getattr(self, "head_", self.loss in HEADS))
-    def score_encodings(self, U: ArrayLike, V: ArrayLike) -> Array:
-        """Apply the trained "logistic" or "chi2" head to stored encodings, row by row.
+    def score_embeddings(self, U: ArrayLike, V: ArrayLike) -> Array:
+        """Apply the trained "logistic" or "chi2" head to stored embeddings, row by row.
 
         Parameters
         ----------
@@ -307,7 +276,7 @@ class BaseSiamese(MetricLearner):
         rules = {"dtype": np.float32, "ensure_non_negative": self.head_.kind == "chi2"}
         first, second = check_array(U, **rules), check_array(V, **rules)
         if not first.shape[1] == second.shape[1] == self._n_features_out:
-            raise ValueError(f"U and V must be encodings, of {self._n_features_out} numbers each.")
+            raise ValueError(f"U and V must be embeddings, of {self._n_features_out} numbers each.")
         first, second = np.broadcast_arrays(first, second)
         with torch.no_grad():
             scores = [
@@ -315,6 +284,8 @@ class BaseSiamese(MetricLearner):
                 for block in row_blocks(len(first), BLOCK_ENTRIES // first.shape[1])
             ]
         return torch.cat(scores).numpy()
+
+    score_encodings = score_embeddings  # the released name
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,4 +1,4 @@
-"""The state of an unfinished fit, on disk."""
+"""This module reads and writes the state of an unfinished fit."""
 
 import pickle
 from pathlib import Path
@@ -8,11 +8,23 @@ import torch
 
 from metriclearn._files import replacing
 
-FORMAT = "metriclearn checkpoint 1"
+FORMAT = "metriclearn checkpoint 2"
+
+
+def _upgrade_from_1(saved: dict[str, Any]) -> None:
+    """Rename the fields of a version 1 checkpoint, in place."""
+    state, parameters = saved.pop("record"), saved["parameters"]
+    state["flip_and_rotate90"] = state.pop("flip_and_turn")
+    if "augment__turn" in parameters:
+        parameters["augment__rotate90"] = parameters.pop("augment__turn")
+    saved.update(format=FORMAT, state=state, hard_negatives=saved.pop("rivals"))
 
 
 def read_checkpoint(path: Any) -> dict[str, Any] | None:
-    """None if there is no file yet. A bad path fails here, before any training is lost."""
+    """Return the saved state, or None if there is no file yet.
+
+    A bad path fails here, before any training is lost.
+    """
     if path is None:
         return None
     if not Path(path).resolve().parent.is_dir():
@@ -23,6 +35,8 @@ def read_checkpoint(path: Any) -> dict[str, Any] | None:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
         state = None
+    if isinstance(state, dict) and state.get("format") == "metriclearn checkpoint 1":
+        _upgrade_from_1(state)
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(
             f"{path} is not a checkpoint that this release can read. Use another path."

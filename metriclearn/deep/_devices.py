@@ -1,4 +1,4 @@
-"""Where tensors live, in what precision, and which random numbers they get."""
+"""This module runs networks on a device, and seeds torch's random numbers."""
 
 import copy
 import os
@@ -14,7 +14,7 @@ from torch import nn
 
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
-from metriclearn.deep._readers.samples import Source
+from metriclearn.deep._readers.samples import BatchLoader
 
 _random_lock = threading.RLock()
 _copies: WeakKeyDictionary[nn.Module, dict[torch.device, nn.Module]] = WeakKeyDictionary()
@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def gains_from_bfloat16(device: torch.device) -> bool:
+def supports_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -50,7 +50,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def copy_on(network: nn.Module, device: torch.device) -> nn.Module:
-    """Fitted networks rest on the CPU, so that they unpickle anywhere. Devices get a copy."""
+    """Return the network on a device. Fitted networks stay on the CPU, to unpickle anywhere."""
     if device.type == "cpu":
         return network
     copies = _copies.setdefault(network, {})
@@ -60,21 +60,25 @@ def copy_on(network: nn.Module, device: torch.device) -> nn.Module:
 
 
 @torch.no_grad()
-def encode(
-    network: nn.Module, source: Source, device: torch.device, size: int, rows: Array | None = None
+def embed(
+    network: nn.Module,
+    loader: BatchLoader,
+    device: torch.device,
+    size: int,
+    rows: Array | None = None,
 ) -> Array:
-    """Run a network that is in evaluation mode over a source, in batches of ``size``."""
-    rows = np.arange(source.n_rows) if rows is None else rows
-    encodings = np.empty((0, 0), np.float32)
+    """Run a network that is in evaluation mode over a loader, in batches of ``size``."""
+    rows = np.arange(loader.n_rows) if rows is None else rows
+    embeddings = np.empty((0, 0), np.float32)
     for block in row_blocks(len(rows), size):
-        outputs = network(to_device(source.take(rows[block]), device))
+        outputs = network(to_device(loader.take(rows[block]), device))
         if not isinstance(outputs, torch.Tensor) or outputs.shape[:1] != rows[block].shape:
             raise ValueError("The network must return one tensor, with a row for each sample.")
         outputs = outputs.reshape(len(outputs), -1)
         if block.start == 0:
-            encodings = np.empty((len(rows), outputs.shape[1]), np.float32)
-        encodings[block] = outputs.float().cpu().numpy()
-    return encodings
+            embeddings = np.empty((len(rows), outputs.shape[1]), np.float32)
+        embeddings[block] = outputs.float().cpu().numpy()
+    return embeddings
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The optimiser behind every network, and its schedule."""
+"""This module holds the optimiser and its learning-rate schedule."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from metriclearn.deep.networks import CNN, MLP, SequenceNetwork, TextNetwork
 from metriclearn.deep.pretrained import Backbone
 
 # The learning rate and the weight decay, by the innermost of these modules that holds a weight.
-RECIPES: dict[type, tuple[float, float]] = {
+DEFAULT_RATES: dict[type, tuple[float, float]] = {
     nn.Module: (1e-3, 0.01),
     CNN: (1e-2, 0.1),
     MLP: (2e-3, 0.1),
@@ -21,7 +21,7 @@ RECIPES: dict[type, tuple[float, float]] = {
     Backbone: (3e-5, 0.01),
 }
 WARM_UP = 0.05
-ORTHOGONAL = (CNN,)
+TRAINED_WITH_MUON = (CNN,)
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.99,
@@ -47,7 +47,7 @@ def _orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Optimiser:
-    """AdamW, and Muon (Jordan et al., 2024) for the matrices of the built-in CNN.
+    """This optimiser applies AdamW, and Muon (Jordan et al., 2024) to the CNN's matrices.
 
     The learning rate rises briefly and then falls to zero. torch's optimiser classes are avoided:
     they spend seconds of a time budget on importing the compiler.
@@ -56,7 +56,7 @@ class Optimiser:
     def __init__(self, model: nn.Module, learning_rate: float | None) -> None:
         owners: dict[nn.Parameter, type] = {}
         for module in model.modules():
-            if module is model or type(module) in RECIPES:
+            if module is model or type(module) in DEFAULT_RATES:
                 kind: type = nn.Module if module is model else type(module)
                 owners |= {weight: kind for weight in module.parameters() if weight.requires_grad}
         self._learning_rate, self.weights = learning_rate, list(owners)
@@ -71,18 +71,18 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, progress: float) -> None:
-        """``progress`` runs from 0 to 1 over the whole fit."""
+        """Update the weights. ``progress`` runs from 0 to 1 over the whole fit."""
         share = max(0.01, min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP)))
         for (kind, is_matrix), members in self._groups.items():
-            rate, decay = RECIPES[kind]
+            rate, decay = DEFAULT_RATES[kind]
             if self._learning_rate is not None:
-                relative = rate / RECIPES[nn.Module][0] if kind is Backbone else 1
+                relative = rate / DEFAULT_RATES[nn.Module][0] if kind is Backbone else 1
                 rate = self._learning_rate * relative
             used = [index for index in members if self.weights[index].grad is not None]
             weights: list[Any] = [self.weights[index] for index in used]
             gradients = [weight.grad.to_dense() for weight in weights]
             means, squares, counts = ([part[i] for i in used] for part in self.state.values())
-            if kind in ORTHOGONAL and is_matrix:
+            if kind in TRAINED_WITH_MUON and is_matrix:
                 for weight, gradient, mean in zip(weights, gradients, means, strict=True):
                     update = _orthogonalised(
                         gradient.lerp(mean.lerp_(gradient, 0.1), 0.9).flatten(1)

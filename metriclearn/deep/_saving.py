@@ -1,4 +1,4 @@
-"""Fitted networks as plain values and arrays, and back."""
+"""This module converts fitted networks to plain values and arrays, and back."""
 
 import copy
 import dataclasses
@@ -17,11 +17,11 @@ from metriclearn._optional import require
 from metriclearn._schema import check_fields
 from metriclearn._typing import Array
 from metriclearn.deep._devices import seeded
-from metriclearn.deep._readers.pictures import PictureReader
+from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
-from metriclearn.deep._readers.tables import PlainReader, TableReader
+from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
-from metriclearn.deep._towers import Blueprint, Tower, assemble
+from metriclearn.deep._towers import Tower, TowerConfig, build_encoder
 from metriclearn.deep.augmentation import Augmentation
 from metriclearn.deep.losses import VerificationLoss
 from metriclearn.deep.pretrained import (
@@ -33,8 +33,8 @@ from metriclearn.deep.pretrained import (
 
 _READERS: dict[str, Any] = {
     "table": TableReader,
-    "plain": PlainReader,
-    "images": PictureReader,
+    "plain": PassthroughReader,
+    "images": ImageReader,
     "text": TextReader,
     "sequence": SequenceReader,
     "tokenizer": TokenizingReader,
@@ -82,7 +82,7 @@ def _export_tower(tower: Tower) -> dict[str, Any]:
     pretrained = body.model.config.to_json_string(False) if isinstance(body, Backbone) else None
     return {
         "reader": (kind, fields),
-        "config": _fields_of(tower.blueprint),
+        "config": _fields_of(tower.config),
         "pretrained_config": pretrained,
         "weights": _weights(tower.encoder),
     }
@@ -106,7 +106,10 @@ def export_state(
 
 
 def _filled(build: Callable[[], Any], weights: dict[str, Array]) -> Any:
-    """Build on the meta device first, so that sizes in a file cannot claim more than it holds."""
+    """Build a module and load its weights.
+
+    The shapes are checked on the meta device first, so a file cannot claim more than it holds.
+    """
     with torch.device("meta"):
         shapes = {name: tuple(tensor.shape) for name, tensor in build().state_dict().items()}
     if shapes != {name: array.shape for name, array in weights.items()}:
@@ -129,25 +132,25 @@ def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             text = json.dumps(_inert(json.loads(fields["preprocessor"])))
             Path(folder, "preprocessor_config.json").write_text(text)
-            fields["preprocessor"] = load_preprocessor(folder, for_pictures=True)
+            fields["preprocessor"] = load_preprocessor(folder, for_images=True)
     return _record_from(_READERS[kind], fields)
 
 
 def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
     check_fields("tower", saved, ["reader", "config", "pretrained_config", "weights"])
-    reader, blueprint = _restore_reader(*saved["reader"]), _record_from(Blueprint, saved["config"])
+    reader, config = _restore_reader(*saved["reader"]), _record_from(TowerConfig, saved["config"])
 
     def build() -> nn.Module:
-        body = copy.deepcopy(network).cpu().float() if blueprint.kind == "module" else None
-        if blueprint.kind == "pretrained":
+        body = copy.deepcopy(network).cpu().float() if config.kind == "module" else None
+        if config.kind == "pretrained":
             transformers = require("transformers", "pretrained")
             settings = _inert(json.loads(saved["pretrained_config"]))
-            config = transformers.AutoConfig.for_model(**settings)
-            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
-            body = Backbone(model.float().requires_grad_(not blueprint.frozen))
-        return assemble(blueprint, reader, body)
+            architecture = transformers.AutoConfig.for_model(**settings)
+            model = transformers.AutoModel.from_config(architecture, trust_remote_code=False)
+            body = Backbone(model.float().requires_grad_(not config.frozen))
+        return build_encoder(config, reader, body)
 
-    return Tower(reader, blueprint, _filled(build, saved["weights"]))
+    return Tower(reader, config, _filled(build, saved["weights"]))
 
 
 def restore_state(model: Any, state: dict[str, Any]) -> None:
@@ -160,7 +163,7 @@ def restore_state(model: Any, state: dict[str, Any]) -> None:
         for name, weight in towers[0].encoder.named_parameters(remove_duplicate=False):
             owner, _, attribute = name.rpartition(".")
             setattr(twin.get_submodule(owner), attribute, weight)
-    head, width = state["head_"], towers[0].blueprint.n_components
+    head, width = state["head_"], towers[0].config.n_components
     if head is not None:
         check_fields("head", head, ["kind", "weights"])
     model._store(

@@ -1,4 +1,4 @@
-"""Labels, pairs or triplets, as batches to train on and as a held-out score."""
+"""This module turns labels, pairs or triplets into training batches and a validation score."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -14,7 +14,7 @@ from metriclearn.deep.losses import ClassificationLoss, Loss
 from metriclearn.deep.miners import closest_dissimilar
 from metriclearn.deep.samplers import BalancedBatchSampler
 
-Encode = Callable[[Array], Array]
+Embed = Callable[[Array], Array]
 TOO_FEW_TO_HOLD_OUT = (
     "There is too little data to hold out positives and negatives and train on the rest. "
     "Change validation_fraction, or set early_stopping=False."
@@ -22,24 +22,27 @@ TOO_FEW_TO_HOLD_OUT = (
 
 
 class Criterion(nn.Module):
-    """The loss, and the optional head that also classifies."""
+    """The criterion holds the loss and the optional classification head."""
 
     def __init__(self, loss: Loss, classifier: ClassificationLoss | None, weight: float) -> None:
         super().__init__()
         self.loss, self.classifier, self.weight = loss, classifier, weight
 
 
-class HeldOut(NamedTuple):
-    """Pairs of rows. If ``matched``, similar pair i is compared with dissimilar pair i alone."""
+class ValidationPairs(NamedTuple):
+    """These pairs of rows are held out from training, to score each epoch.
+
+    If ``matched``, similar pair i is compared with dissimilar pair i alone.
+    """
 
     similar: Array
     dissimilar: Array
     matched: bool = False
 
-    def score(self, encode: Encode) -> float:
-        """The chance that a similar pair is nearer than a dissimilar one."""
+    def score(self, embed: Embed) -> float:
+        """Return the chance that a similar pair is nearer than a dissimilar one."""
         rows, pairs = np.unique(np.vstack([self.similar, self.dissimilar]), return_inverse=True)
-        first, second = encode(rows)[pairs.reshape(-1, 2).T]
+        first, second = embed(rows)[pairs.reshape(-1, 2).T]
         distances = np.linalg.norm(first - second, axis=1)
         if self.matched:
             return float(np.mean(np.less(*np.split(distances, 2))))
@@ -47,17 +50,19 @@ class HeldOut(NamedTuple):
 
 
 class Supervision(Protocol):
+    """A supervision draws the rows of each batch, and computes the loss of their embeddings."""
+
     rows: Array  # those that training uses
     n_batches: int  # in an epoch
-    held_out: HeldOut | None
+    validation: ValidationPairs | None
 
     def draw(self) -> Array: ...
-    def loss(self, criterion: Criterion, encodings: Tensor, rows: Array) -> Tensor: ...
-    def similar_pairs(self, most: int) -> Array: ...
+    def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor: ...
+    def similar_pairs(self, limit: int) -> Array: ...
 
 
-def _held_out_rows(codes: Array, fraction: float, generator: np.random.Generator) -> Array:
-    """Where classes are many, the model will meet new ones, so whole classes are held out."""
+def _validation_rows(codes: Array, fraction: float, generator: np.random.Generator) -> Array:
+    """Mark the rows to hold out: whole classes where classes are many, or else part of each."""
     sizes = np.bincount(codes)
     # Numbered by first appearance, so that the names of the classes do not matter.
     usable = codes[np.sort(np.unique(codes, return_index=True)[1])]
@@ -72,7 +77,9 @@ def _held_out_rows(codes: Array, fraction: float, generator: np.random.Generator
     return held
 
 
-class Labels:
+class LabelSupervision:
+    """This supervision draws class-balanced batches from labelled rows."""
+
     def __init__(
         self,
         codes: Array,
@@ -84,9 +91,9 @@ class Labels:
     ) -> None:
         _, first_rows, codes = np.unique(codes, return_index=True, return_inverse=True)
         self.codes = codes = first_rows.argsort().argsort()[codes]
-        self._generator, self.held_out = generator, None
+        self._generator, self.validation = generator, None
         held = (
-            _held_out_rows(codes, fraction, generator) if fraction else np.zeros(len(codes), bool)
+            _validation_rows(codes, fraction, generator) if fraction else np.zeros(len(codes), bool)
         )
         self.rows = np.flatnonzero(~held)
         if fraction:
@@ -94,7 +101,7 @@ class Labels:
                 raise ValueError(TOO_FEW_TO_HOLD_OUT)
             pairs, same = pairs_from_labels(codes[held], 10_000, random_state=generator)
             pairs = np.flatnonzero(held)[pairs]
-            self.held_out = HeldOut(pairs[same], pairs[~same])
+            self.validation = ValidationPairs(pairs[same], pairs[~same])
         self.sampler = BalancedBatchSampler(
             codes[self.rows],
             batch_size,
@@ -107,25 +114,25 @@ class Labels:
     def draw(self) -> Array:
         return self.rows[self.sampler.draw()]
 
-    def loss(self, criterion: Criterion, encodings: Tensor, rows: Array) -> Tensor:
-        labels = torch.from_numpy(self.codes[rows]).to(encodings.device)
-        loss = criterion.loss(encodings, labels)
+    def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
+        labels = torch.from_numpy(self.codes[rows]).to(embeddings.device)
+        loss = criterion.loss(embeddings, labels)
         if criterion.classifier is None:
             return loss
-        return loss + criterion.weight * criterion.classifier(encodings, labels)
+        return loss + criterion.weight * criterion.classifier(embeddings, labels)
 
-    def similar_pairs(self, most: int) -> Array:
+    def similar_pairs(self, limit: int) -> Array:
         shuffled = self._generator.permutation(self.rows)
         grouped = shuffled[np.argsort(self.codes[shuffled], kind="stable")]
         pairs = np.column_stack([grouped[:-1], grouped[1:]])
-        return self._generator.permutation(pairs[np.equal(*self.codes[pairs.T])])[:most]
+        return self._generator.permutation(pairs[np.equal(*self.codes[pairs.T])])[:limit]
 
-    def rivals(self, encode: Encode, n_jobs: int | None) -> Array:
-        return closest_dissimilar(encode(self.rows), self.codes[self.rows], n_jobs=n_jobs)
+    def hard_negatives(self, embed: Embed, n_jobs: int | None) -> Array:
+        return closest_dissimilar(embed(self.rows), self.codes[self.rows], n_jobs=n_jobs)
 
 
-class _Urn:
-    """Distinct constraints, drawn by weight. A weight of 2 is then exactly a repeat."""
+class _ConstraintSampler:
+    """This sampler draws pairs or triplets by weight, so that a weight of 2 is exactly a repeat."""
 
     def __init__(
         self, listed: Array, weights: Array, fraction: float, generator: np.random.Generator
@@ -145,8 +152,8 @@ class _Urn:
         return self.listed[np.searchsorted(self._ends, marks).clip(max=len(self.listed) - 1)]
 
 
-class Pairs:
-    """Half of each batch is similar, however rare that kind is."""
+class PairSupervision:
+    """This supervision fills half of each batch with similar pairs, however rare they are."""
 
     def __init__(
         self,
@@ -160,27 +167,29 @@ class Pairs:
         for name, kind in (("similar", same), ("dissimilar", ~same)):
             if not weights[kind].any():
                 raise ValueError(f"No {name} pair has a positive weight, and training needs one.")
-        self._urns = [
-            _Urn(pairs[kind], weights[kind], fraction, generator) for kind in (same, ~same)
-        ]
-        kept = np.vstack([urn.listed for urn in self._urns])
+        self._similar = _ConstraintSampler(pairs[same], weights[same], fraction, generator)
+        self._dissimilar = _ConstraintSampler(pairs[~same], weights[~same], fraction, generator)
+        kept = np.vstack([self._similar.listed, self._dissimilar.listed])
         self._n_each, self.rows = max(1, batch_size // 4), np.unique(kept)
         self.n_batches = -(-len(kept) // (2 * self._n_each))
-        self.held_out = HeldOut(self._urns[0].held, self._urns[1].held) if fraction else None
-        self._n_similar = min(self._n_each, 2 * len(self._urns[0].listed))
+        held = ValidationPairs(self._similar.held, self._dissimilar.held)
+        self.validation = held if fraction else None
+        self._n_similar = min(self._n_each, 2 * len(self._similar.listed))
 
     def draw(self) -> Array:
-        return np.vstack([urn.draw(self._n_each) for urn in self._urns]).ravel()
+        return np.append(self._similar.draw(self._n_each), self._dissimilar.draw(self._n_each))
 
-    def loss(self, criterion: Criterion, encodings: Tensor, rows: Array) -> Tensor:
-        same = torch.arange(len(rows) // 2, device=encodings.device) < self._n_similar
-        return criterion.loss.on_pairs(encodings[::2], encodings[1::2], same)
+    def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
+        same = torch.arange(len(rows) // 2, device=embeddings.device) < self._n_similar
+        return criterion.loss.on_pairs(embeddings[::2], embeddings[1::2], same)
 
-    def similar_pairs(self, most: int) -> Array:
-        return self._urns[0].listed[:most]
+    def similar_pairs(self, limit: int) -> Array:
+        return self._similar.listed[:limit]
 
 
-class Triplets:
+class TripletSupervision:
+    """This supervision draws batches from the listed triplets."""
+
     def __init__(
         self,
         triplets: Array,
@@ -189,16 +198,19 @@ class Triplets:
         fraction: float,
         generator: np.random.Generator,
     ) -> None:
-        self._urn, self._count = _Urn(triplets, weights, fraction, generator), batch_size // 3 or 1
-        self.rows, held = np.unique(self._urn.listed), self._urn.held
-        self.n_batches = -(-len(self._urn.listed) // self._count)
-        self.held_out = HeldOut(held[:, :2], held[:, ::2], matched=True) if fraction else None
+        self._sampler = _ConstraintSampler(triplets, weights, fraction, generator)
+        self._count = max(1, batch_size // 3)
+        self.rows, held = np.unique(self._sampler.listed), self._sampler.held
+        self.n_batches = -(-len(self._sampler.listed) // self._count)
+        self.validation = (
+            ValidationPairs(held[:, :2], held[:, ::2], matched=True) if fraction else None
+        )
 
     def draw(self) -> Array:
-        return self._urn.draw(self._count).ravel()
+        return self._sampler.draw(self._count).ravel()
 
-    def loss(self, criterion: Criterion, encodings: Tensor, rows: Array) -> Tensor:
-        return criterion.loss.on_triplets(encodings[::3], encodings[1::3], encodings[2::3])
+    def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
+        return criterion.loss.on_triplets(embeddings[::3], embeddings[1::3], embeddings[2::3])
 
-    def similar_pairs(self, most: int) -> Array:
-        return self._urn.listed[:most, :2]
+    def similar_pairs(self, limit: int) -> Array:
+        return self._sampler.listed[:limit, :2]

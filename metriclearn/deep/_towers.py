@@ -1,4 +1,4 @@
-"""Choose a reader and a network for the samples, and join them into a tower."""
+"""This module chooses a reader and a network for the samples, and joins them into a tower."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -8,24 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from metriclearn._images import is_encoded
+from metriclearn._images import is_file_or_pil
 from metriclearn._typing import Array
-from metriclearn.deep._devices import encode
-from metriclearn.deep._readers.pictures import PictureReader
-from metriclearn.deep._readers.samples import Reader, Source, kind_of, spread_rows
+from metriclearn.deep._devices import embed
+from metriclearn.deep._readers.images import ImageReader
+from metriclearn.deep._readers.samples import BatchLoader, Reader, evenly_spaced_rows, kind_of
 from metriclearn.deep._readers.sequences import SequenceReader
-from metriclearn.deep._readers.tables import PlainReader, TableReader
+from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
 from metriclearn.deep.networks import CNN, MLP, Encoder, SequenceNetwork, TextNetwork
 from metriclearn.deep.pretrained import Pretrained, load_pretrained
 
 NETWORKS = ("auto", "mlp", "linear", "cnn", "text", "sequence")
-_FOR_KIND = {"table": "mlp", "pictures": "cnn", "text": "text", "sequence": "sequence"}
+_FOR_KIND = {"table": "mlp", "images": "cnn", "text": "text", "sequence": "sequence"}
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """All that is needed to build an encoder again, apart from its reader and weights."""
+class TowerConfig:
+    """A tower's config holds what is needed to rebuild its encoder, besides reader and weights."""
 
     kind: str  # a built-in network, "module" or "pretrained"
     n_components: int
@@ -38,13 +38,15 @@ class Blueprint:
 
 
 class Tower(NamedTuple):
+    """A tower takes one domain's samples through a reader and an encoder to their embeddings."""
+
     reader: Reader
-    blueprint: Blueprint
+    config: TowerConfig
     encoder: Encoder
 
 
-class Centre(nn.Module):
-    """Centres features, and gives them a mean variance of 1 without changing their balance."""
+class FeatureScaler(nn.Module):
+    """This layer centres features, and scales them all by one factor to a mean variance of 1."""
 
     def __init__(self, n_features: int) -> None:
         super().__init__()
@@ -58,10 +60,10 @@ class Centre(nn.Module):
         return (rows - self.means) * self.scale
 
 
-def assemble(blueprint: Blueprint, reader: Any, body: nn.Module | None = None) -> Encoder:
-    """An untrained encoder. ``body`` is the module or the pretrained model, if there is one."""
-    kind, n_components = blueprint.kind, blueprint.n_components
-    sizes: dict[str, Any] = {} if blueprint.width is None else {"width": blueprint.width}
+def build_encoder(config: TowerConfig, reader: Any, body: nn.Module | None = None) -> Encoder:
+    """Build an untrained encoder. ``body`` is the user's module or the pretrained model."""
+    kind, n_components = config.kind, config.n_components
+    sizes: dict[str, Any] = {} if config.width is None else {"width": config.width}
     sizes |= {"width": 0} if kind == "linear" else {}
     projection: nn.Module | None = None
     if kind == "cnn":
@@ -72,34 +74,34 @@ def assemble(blueprint: Blueprint, reader: Any, body: nn.Module | None = None) -
         body = SequenceNetwork(len(reader.tokens) + 2, reader.n_positions, n_components, **sizes)
     elif isinstance(reader, TableReader):
         body = MLP(len(reader.means), n_components, **sizes)
-    elif blueprint.frozen:
-        # Flat pictures lose their own brightness and contrast, as in normalised correlation.
+    elif config.frozen:
+        # Flat images lose their own brightness and contrast, as in normalised correlation.
         body = body or nn.GroupNorm(1, reader.shape[0], affine=False)
-        head = MLP(blueprint.n_outputs, n_components, **sizes)
-        projection = nn.Sequential(Centre(blueprint.n_outputs), head)
-    elif blueprint.n_outputs != n_components:
-        projection = nn.Linear(blueprint.n_outputs, n_components)
+        head = MLP(config.n_outputs, n_components, **sizes)
+        projection = nn.Sequential(FeatureScaler(config.n_outputs), head)
+    elif config.n_outputs != n_components:
+        projection = nn.Linear(config.n_outputs, n_components)
     assert body is not None
-    flags = {name: getattr(blueprint, name) for name in ("normalize", "non_negative", "mirror")}
+    flags = {name: getattr(config, name) for name in ("normalize", "non_negative", "mirror")}
     return Encoder(body, projection, **flags)
 
 
 def _read_for_module(module: nn.Module, samples: Any, size: tuple[int, int] | None) -> Reader:
     kind = kind_of(samples)
-    if kind == "pictures" and (size or is_encoded(samples[0])):
+    if kind == "images" and (size or is_file_or_pil(samples[0])):
         convolutions = (layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
-        reader = PictureReader.fit(samples, size, longest=np.inf)
+        reader = ImageReader.fit(samples, size, longest=np.inf)
         reader.shape[0] = next((layer.in_channels for layer in convolutions), reader.shape[0])
         return reader
     if kind == "text":
-        return PlainReader("str")
+        return PassthroughReader("str")
     if kind == "sequence":
         raise ValueError("Lists of tokens need network='sequence'. Give a module token numbers.")
     if any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules()):
         first = samples[:1] if hasattr(samples, "shape") else samples[0]
         if np.asarray(first).dtype.kind in "iu":
-            return PlainReader("int64")
-    return PlainReader("float32")
+            return PassthroughReader("int64")
+    return PassthroughReader("float32")
 
 
 def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) -> Reader:
@@ -107,20 +109,23 @@ def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) ->
         return TextReader.fit(samples)
     if kind == "sequence":
         return SequenceReader.fit(samples)
-    if kind_of(samples) == "pictures" or (kind == "cnn" and kind_of(samples) == "text"):
-        return PictureReader.fit(samples, size)
+    if kind_of(samples) == "images" or (kind == "cnn" and kind_of(samples) == "text"):
+        return ImageReader.fit(samples, size)
     if kind == "cnn":
         raise ValueError(
-            "network='cnn' needs pictures. Reshape flat rows to (n_samples, height, width), "
+            "network='cnn' needs images. Reshape flat rows to (n_samples, height, width), "
             "with or without an axis of channels."
         )
     return TableReader.fit(samples)
 
 
 def build_tower(
-    network: Any, samples: Any, wanted: Blueprint, size: tuple[int, int] | None
-) -> tuple[Tower, Source]:
-    """``wanted`` holds the user's choices. Its ``n_components`` is 0 to keep a module's width."""
+    network: Any, samples: Any, requested: TowerConfig, size: tuple[int, int] | None
+) -> tuple[Tower, BatchLoader]:
+    """Build an untrained tower for the samples, and return it with their loader.
+
+    ``requested`` holds the user's choices. Its ``n_components`` is 0 to keep a module's width.
+    """
     reader: Reader
     body: nn.Module | None = None
     if isinstance(network, Pretrained):
@@ -131,56 +136,58 @@ def build_tower(
     else:
         kind = _FOR_KIND[kind_of(samples)] if network == "auto" else network
         reader = _read_for_built_in(kind, samples, size)
-    source, blueprint = reader.open(samples), replace(wanted, kind=kind)
+    loader, config = reader.open(samples), replace(requested, kind=kind)
     if body is not None:
-        probe = encode(body.eval(), source, torch.device("cpu"), 2, spread_rows(source.n_rows, 2))
+        probe = embed(
+            body.eval(), loader, torch.device("cpu"), 2, evenly_spaced_rows(loader.n_rows, 2)
+        )
         frozen = not any(weight.requires_grad for weight in body.parameters())
-        blueprint = replace(blueprint, n_outputs=probe.shape[1], frozen=frozen)
-    elif isinstance(reader, PictureReader) and kind != "cnn":
-        blueprint = replace(blueprint, n_outputs=int(np.prod(reader.shape)), frozen=True)
-    blueprint = replace(blueprint, n_components=wanted.n_components or blueprint.n_outputs or 128)
-    return Tower(reader, blueprint, assemble(blueprint, reader, body)), source
+        config = replace(config, n_outputs=probe.shape[1], frozen=frozen)
+    elif isinstance(reader, ImageReader) and kind != "cnn":
+        config = replace(config, n_outputs=int(np.prod(reader.shape)), frozen=True)
+    config = replace(config, n_components=requested.n_components or config.n_outputs or 128)
+    return Tower(reader, config, build_encoder(config, reader, body)), loader
 
 
-def twin_of(tower: Tower, samples: Any) -> tuple[Tower, Source]:
-    """A tower for a second domain, with the same weights and its own statistics."""
+def share_tower(tower: Tower, samples: Any) -> tuple[Tower, BatchLoader]:
+    """Build a second domain's tower, which shares the weights and has its own statistics."""
     reader = tower.reader
     if isinstance(reader, TableReader):
         reader.open(samples)  # checks the number of features
         reader = TableReader.fit(samples)
-    elif isinstance(reader, PictureReader):
-        reader = replace(PictureReader.fit(samples, None), shape=reader.shape)
+    elif isinstance(reader, ImageReader):
+        reader = replace(ImageReader.fit(samples, None), shape=reader.shape)
     encoder = copy.deepcopy(tower.encoder, {id(w): w for w in tower.encoder.parameters()})
-    return Tower(reader, tower.blueprint, encoder), reader.open(samples)
+    return Tower(reader, tower.config, encoder), reader.open(samples)
 
 
-def with_features_computed(
-    tower: Tower, source: Source, device: torch.device, batch_size: int
-) -> tuple[Encoder, Source]:
-    """The part of a tower that trains, and its input. A frozen body runs once, here."""
+def cache_frozen_features(
+    tower: Tower, loader: BatchLoader, device: torch.device, batch_size: int
+) -> tuple[Encoder, BatchLoader]:
+    """Return the part of a tower that trains, and its input. A frozen body runs once, here."""
     encoder = tower.encoder
-    if not tower.blueprint.frozen:
-        return encoder, source
-    features = encode(encoder.body.eval().to(device), source, device, batch_size)
+    if not tower.config.frozen:
+        return encoder, loader
+    features = embed(encoder.body.eval().to(device), loader, device, batch_size)
     encoder.body.cpu()
     head = copy.copy(encoder)
     head._modules = {"body": nn.Identity(), "projection": encoder.projection}
-    return head, Source(len(features), lambda rows: torch.from_numpy(features[rows]))
+    return head, BatchLoader(len(features), lambda rows: torch.from_numpy(features[rows]))
 
 
-def start_from_data(parts: list[tuple[Encoder, Source]], shared: bool) -> None:
-    """Fit the centring, and start each perceptron as a projection that keeps the distances."""
+def initialise_from_data(parts: list[tuple[Encoder, BatchLoader]], shared: bool) -> None:
+    """Fit the scalers, and start each MLP as a projection that keeps the distances."""
     starts: list[tuple[MLP, Tensor]] = []
-    for encoder, source in parts:
-        rows: Array = spread_rows(source.n_rows, 2000)
+    for encoder, loader in parts:
+        rows: Array = evenly_spaced_rows(loader.n_rows, 2000)
         if isinstance(encoder.projection, nn.Sequential):
-            centre, head = encoder.projection
-            assert isinstance(centre, Centre)
+            scaler, head = encoder.projection
+            assert isinstance(scaler, FeatureScaler)
             assert isinstance(head, MLP)
-            centre.fit(features := source.take(rows))
-            starts.append((head, centre(features)))
+            scaler.fit(features := loader.take(rows))
+            starts.append((head, scaler(features)))
         elif isinstance(encoder.body, MLP):
-            starts.append((encoder.body, source.take(rows)))
+            starts.append((encoder.body, loader.take(rows)))
     if shared and starts:
         starts = [(starts[0][0], torch.cat([features for _, features in starts]))]
     for perceptron, features in starts:

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""This module holds the training loop."""
 
 import copy
 import time
@@ -12,26 +12,28 @@ from torch import Tensor, nn
 
 from metriclearn._progress import progress_bar
 from metriclearn._typing import Array
-from metriclearn.deep._aligned import draw_warps, warp
-from metriclearn.deep._branches import Batch, Branches
+from metriclearn.deep._auto_augmentation import choose_flip_and_rotate90, has_auto_flip
 from metriclearn.deep._checkpoints import write_checkpoint
-from metriclearn.deep._devices import encode, gains_from_bfloat16, seeded, to_device
-from metriclearn.deep._mirroring import choose_flip_and_turn, is_undecided
+from metriclearn.deep._devices import embed, seeded, supports_bfloat16, to_device
+from metriclearn.deep._multi_tower import Batch, MultiTowerNetwork
 from metriclearn.deep._optimiser import Optimiser
-from metriclearn.deep._readers.samples import Source, spread_rows
-from metriclearn.deep._supervision import Criterion, Labels, Supervision
-from metriclearn.deep._team import Team
+from metriclearn.deep._paired_warps import draw_warps, warp
+from metriclearn.deep._process_group import ProcessGroup
+from metriclearn.deep._readers.samples import BatchLoader, evenly_spaced_rows
+from metriclearn.deep._supervision import Criterion, LabelSupervision, Supervision
 from metriclearn.deep.networks import CNN
 from metriclearn.deep.pretrained import Backbone
 
 # With no limit given, a fit takes this many epochs, or this many steps if that is more.
 DEFAULT_EPOCHS = 30
-FEWEST_DEFAULT_STEPS = 150
-MIRROR_TEST_PROGRESS = 0.2
+MIN_DEFAULT_STEPS = 150
+FLIP_TEST_PROGRESS = 0.2
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingConfig:
+    """The training config holds the estimator's parameters that steer the loop."""
+
     max_epochs: int | None
     max_time: float | None
     batch_size: int
@@ -45,102 +47,107 @@ class Settings:
 
 
 @dataclass
-class Record:
+class TrainingState:
+    """The training state holds the progress of a fit, and goes into each checkpoint."""
+
     history: list[dict[str, float]] = field(default_factory=list)
     n_steps: int = 0
     seconds: float = 0.0
     progress: float = 0.0
     losses: list[float] = field(default_factory=list)  # of the current epoch
-    flip_and_turn: tuple[bool, bool] | None = None
+    flip_and_rotate90: tuple[bool, bool] | None = None
     best_epoch: int = 0
     best_score: float = -np.inf
     best_weights: dict[str, Tensor] | None = None
 
 
-class Training:
-    """Trains ``model`` and ``criterion`` in place, and leaves them on the CPU for evaluation."""
+class Trainer:
+    """The trainer fits ``model`` and ``criterion`` in place, and leaves them on the CPU."""
 
     def __init__(
         self,
-        model: Branches,
+        model: MultiTowerNetwork,
         criterion: Criterion,
-        source: Source,
+        loader: BatchLoader,
         supervision: Supervision,
-        settings: Settings,
-        team: Team,
+        config: TrainingConfig,
+        group: ProcessGroup,
         generator: np.random.Generator,
         is_aligned: bool,
     ) -> None:
         self._is_aligned = is_aligned
-        self._model, self._criterion, self._source = model, criterion, source
-        self._supervision, self._settings = supervision, settings
-        self._team, self._device, self._generator = team, team.device, generator
-        self._whole = nn.ModuleList([model, criterion]).to(team.device)
-        team.align(self._whole)
-        self._wrapped = team.wrap(model)
+        self._model, self._criterion, self._loader = model, criterion, loader
+        self._supervision, self._config = supervision, config
+        self._group, self._device, self._generator = group, group.device, generator
+        self._trainable = nn.ModuleList([model, criterion]).to(group.device)
+        group.broadcast_state(self._trainable)
+        self._wrapped = group.wrap(model)
         is_heavy = any(isinstance(part, CNN | Backbone) for part in model.modules())
-        self._is_mixed = is_heavy and gains_from_bfloat16(team.device)
-        self._optimiser = Optimiser(self._whole, settings.learning_rate)
-        self._record = Record()
-        self._most_steps = (settings.max_epochs or np.inf) * supervision.n_batches
-        if settings.max_epochs is None and settings.max_time is None:
-            self._most_steps = max(DEFAULT_EPOCHS * supervision.n_batches, FEWEST_DEFAULT_STEPS)
+        self._uses_bfloat16 = is_heavy and supports_bfloat16(group.device)
+        self._optimiser = Optimiser(self._trainable, config.learning_rate)
+        self._state = TrainingState()
+        self._max_steps = (config.max_epochs or np.inf) * supervision.n_batches
+        if config.max_epochs is None and config.max_time is None:
+            self._max_steps = max(DEFAULT_EPOCHS * supervision.n_batches, MIN_DEFAULT_STEPS)
 
-    def _encode(self, rows: Array, source: Source | None = None) -> Array:
-        self._team.align(self._model.eval())
-        encodings = encode(
-            self._model, source or self._source, self._device, self._settings.batch_size, rows
+    def _embed_rows(self, rows: Array, loader: BatchLoader | None = None) -> Array:
+        self._group.broadcast_state(self._model.eval())
+        embeddings = embed(
+            self._model, loader or self._loader, self._device, self._config.batch_size, rows
         )
         self._model.train()
-        self._check_finite(np.isfinite(encodings).all(), "An encoding")
-        return encodings
+        self._check_finite(np.isfinite(embeddings).all(), "An embedding")
+        return embeddings
 
     def _check_finite(self, is_finite: Any, what: str) -> None:
         if not is_finite:
             raise FloatingPointError(
-                f"{what} became NaN or infinite at step {self._record.n_steps}. "
+                f"{what} became NaN or infinite at step {self._state.n_steps}. "
                 "Lower learning_rate, or check the network and the scale of its input."
             )
 
-    def _settle_augmentations(self) -> None:
-        changes: list[Any] = self._model.augmentations
-        if undecided := list(filter(is_undecided, changes)):
-            chosen = choose_flip_and_turn(self._encode, self._source, self._supervision, changes)
-            flip, turn = self._record.flip_and_turn = self._team.agree(chosen)
-            self._apply(undecided, flip, turn)
+    def _resolve_augmentations(self) -> None:
+        augmentations: list[Any] = self._model.augmentations
+        if undecided := list(filter(has_auto_flip, augmentations)):
+            chosen = choose_flip_and_rotate90(
+                self._embed_rows, self._loader, self._supervision, augmentations
+            )
+            flip, rotate90 = self._state.flip_and_rotate90 = self._group.broadcast(chosen)
+            self._set_flip_and_rotate90(undecided, flip, rotate90)
 
     @staticmethod
-    def _apply(changes: list[Any], flip: bool, turn: bool) -> None:
-        for change in filter(is_undecided, changes):
-            change.flip, change.turn = flip, turn if change.turn == "auto" else change.turn
+    def _set_flip_and_rotate90(augmentations: list[Any], flip: bool, rotate90: bool) -> None:
+        for augment in filter(has_auto_flip, augmentations):
+            augment.flip = flip
+            augment.rotate90 = rotate90 if augment.rotate90 == "auto" else augment.rotate90
 
-    def _own_batch(self, rows: Array) -> Batch:
-        share = self._team.share(len(rows))
-        batch = to_device(self._source.take(rows[share]), self._device)
+    def _load_shard(self, rows: Array) -> Batch:
+        shard = self._group.shard(len(rows))
+        batch = to_device(self._loader.take(rows[shard]), self._device)
         if not self._is_aligned:
             return batch
-        assert isinstance(self._supervision, Labels)
+        assert isinstance(self._supervision, LabelSupervision)
         # Drawn for the whole batch, since two processes may hold the halves of a pair.
-        moves, signs = draw_warps(self._supervision.codes[rows], self._generator)
-        return warp(batch, moves[share], signs[share])
+        displacements, signs = draw_warps(self._supervision.codes[rows], self._generator)
+        return warp(batch, displacements[shard], signs[shard])
 
     def _step(self, progress: float) -> float:
-        every, record = self._settings.remine_every, self._record
-        if every and record.n_steps and record.n_steps % every == 0:
-            assert isinstance(self._supervision, Labels)
-            rivals = self._supervision.rivals(self._encode, self._settings.n_jobs)
-            self._supervision.sampler.rivals = self._team.agree(rivals)
-        if record.n_steps and progress >= MIRROR_TEST_PROGRESS:
-            self._settle_augmentations()
-        record.n_steps += 1
+        every, state = self._config.remine_every, self._state
+        if every and state.n_steps and state.n_steps % every == 0:
+            assert isinstance(self._supervision, LabelSupervision)
+            hard_negatives = self._supervision.hard_negatives(self._embed_rows, self._config.n_jobs)
+            self._supervision.sampler.hard_negatives = self._group.broadcast(hard_negatives)
+        if state.n_steps and progress >= FLIP_TEST_PROGRESS:
+            self._resolve_augmentations()
+        state.n_steps += 1
         rows = self._supervision.draw()
-        with seeded(self._generator, self._device, self._team.rank):
-            batch = self._own_batch(rows)
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_mixed):
+        with seeded(self._generator, self._device, self._group.rank):
+            batch = self._load_shard(rows)
+            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._uses_bfloat16):
                 own = self._wrapped(batch)
-        encodings = self._team.gather(own, len(rows))
-        self._check_finite(encodings.isfinite().all(), "An encoding")
-        loss = self._supervision.loss(self._criterion, encodings, rows)
+        embeddings = self._group.all_gather(own, len(rows))
+        self._check_finite(embeddings.isfinite().all(), "An embedding")
+        loss = self._supervision.loss(self._criterion, embeddings, rows)
         loss.backward()
         gradients = [weight.grad for weight in self._optimiser.weights if weight.grad is not None]
         total = loss + sum(gradient.sum() for gradient in gradients)
@@ -149,103 +156,104 @@ class Training:
         return loss.item()
 
     def _end_epoch(self, loss: float, seconds: float) -> bool:
-        """Return whether the held-out score has stopped improving."""
-        record, held_out = self._record, self._supervision.held_out
-        epoch = len(record.history) + 1
-        record.history.append({"epoch": epoch, "seconds": seconds, "loss": loss})
-        if held_out is None:
+        """Log the epoch, and return whether the validation score has stopped improving."""
+        state, validation = self._state, self._supervision.validation
+        epoch = len(state.history) + 1
+        state.history.append({"epoch": epoch, "seconds": seconds, "loss": loss})
+        if validation is None:
             return False
-        score = record.history[-1]["validation_score"] = self._team.agree(
-            held_out.score(self._encode)
+        score = state.history[-1]["validation_score"] = self._group.broadcast(
+            validation.score(self._embed_rows)
         )
-        if score >= record.best_score:
-            record.best_epoch = epoch if score > record.best_score else record.best_epoch
-            record.best_score, record.best_weights = score, copy.deepcopy(self._whole.state_dict())
-        return epoch - record.best_epoch >= self._settings.n_iter_no_change
+        if score >= state.best_score:
+            state.best_epoch = epoch if score > state.best_score else state.best_epoch
+            state.best_score = score
+            state.best_weights = copy.deepcopy(self._trainable.state_dict())
+        return epoch - state.best_epoch >= self._config.n_iter_no_change
 
     def _warn_if_collapsed(self) -> None:
         rows = self._supervision.rows
-        encodings = self._encode(rows[spread_rows(len(rows), self._settings.batch_size)])
-        if encodings.var(axis=0).sum() <= 0.01 * np.square(encodings).sum(axis=1).mean():
+        embeddings = self._embed_rows(rows[evenly_spaced_rows(len(rows), self._config.batch_size)])
+        if embeddings.var(axis=0).sum() <= 0.01 * np.square(embeddings).sum(axis=1).mean():
             warnings.warn(
-                "The embedding has collapsed: all encodings are nearly equal. Hard mining does "
+                "The embedding has collapsed: all embeddings are nearly equal. Hard mining does "
                 "this when labels are noisy. Use mining='semi-hard' or the default loss.",
                 stacklevel=6,
             )
 
     def _identity(self) -> dict[str, Any]:
-        """What tells this fit from another: its size, its first batch, and how that is encoded."""
+        """Describe this fit by its size, its first batch, and that batch's embeddings."""
         rows = copy.deepcopy(self._supervision).draw()
-        probe = torch.from_numpy(self._encode(rows[:8]))
-        return {"rows": [self._source.n_rows, *rows.tolist()], "probe": probe}
+        probe = torch.from_numpy(self._embed_rows(rows[:8]))
+        return {"rows": [self._loader.n_rows, *rows.tolist()], "probe": probe}
 
-    def _state(self) -> dict[str, Any]:
-        rivals = self._supervision.sampler.rivals if isinstance(self._supervision, Labels) else None
+    def _checkpoint_contents(self) -> dict[str, Any]:
+        sampler = getattr(self._supervision, "sampler", None)
+        hard_negatives = None if sampler is None else sampler.hard_negatives
         return {
-            "weights": self._whole.state_dict(),
+            "weights": self._trainable.state_dict(),
             "optimiser": self._optimiser.state,
             "generator": self._generator.bit_generator.state,
-            "record": vars(self._record),
-            "rivals": None if rivals is None else torch.from_numpy(rivals),
+            "state": vars(self._state),
+            "hard_negatives": None if hard_negatives is None else torch.from_numpy(hard_negatives),
         }
 
     def _resume(self, saved: dict[str, Any], identity: dict[str, Any]) -> None:
         is_same = all(saved[name] == identity[name] for name in ("parameters", "rows"))
         if not (is_same and torch.allclose(saved["probe"], identity["probe"], atol=1e-3)):
             raise ValueError(
-                f"{self._settings.checkpoint} is the checkpoint of a fit with other data or "
+                f"{self._config.checkpoint} is the checkpoint of a fit with other data or "
                 "parameters. Delete it, or use another path."
             )
-        self._whole.load_state_dict(saved["weights"])
+        self._trainable.load_state_dict(saved["weights"])
         for name, tensors in self._optimiser.state.items():
             for tensor, value in zip(tensors, saved["optimiser"][name], strict=True):
                 tensor.copy_(value)
         self._generator.bit_generator.state = saved["generator"]
-        vars(self._record).update(saved["record"])
-        if self._record.flip_and_turn:
-            self._apply(self._model.augmentations, *self._record.flip_and_turn)
-        if saved["rivals"] is not None and isinstance(self._supervision, Labels):
-            self._supervision.sampler.rivals = saved["rivals"].numpy()
+        vars(self._state).update(saved["state"])
+        if self._state.flip_and_rotate90:
+            self._set_flip_and_rotate90(self._model.augmentations, *self._state.flip_and_rotate90)
+        if saved["hard_negatives"] is not None and isinstance(self._supervision, LabelSupervision):
+            self._supervision.sampler.hard_negatives = saved["hard_negatives"].numpy()
 
-    def run(self, started: float, origin: dict[str, Any], saved: dict[str, Any] | None) -> Record:
-        """``max_time`` counts from ``started``, a reading of ``time.perf_counter``.
+    def run(
+        self, started: float, origin: dict[str, Any], saved: dict[str, Any] | None
+    ) -> TrainingState:
+        """Train until a limit is reached, and return the final state.
 
-        ``origin`` goes into each checkpoint, and ``saved`` is one to resume.
+        ``max_time`` counts from ``started``, a reading of ``time.perf_counter``. ``origin`` goes
+        into each checkpoint, and ``saved`` is a checkpoint to resume.
         """
-        settings, record, team = self._settings, self._record, self._team
-        identity = origin | self._identity() if settings.checkpoint is not None else {}
+        config, state, group = self._config, self._state, self._group
+        identity = origin | self._identity() if config.checkpoint is not None else {}
         if saved is not None:
             self._resume(saved, identity)
         setup = time.perf_counter() - started
-        began, allowed = (
-            started + setup - record.seconds,
-            max(1e-9, (settings.max_time or np.inf) - setup),
-        )
+        began = started + setup - state.seconds
+        allowed = max(1e-9, (config.max_time or np.inf) - setup)
         self._model.train()
         # Once glibc has freed a block this large, it reuses memory between steps, a fifth faster.
         np.empty(31 * 2**20, np.uint8)
-        is_shown = settings.verbose and team.rank == 0
+        is_shown = config.verbose and group.rank == 0
         with progress_bar("Siamese", is_shown, total=100) as show, torch.enable_grad():
-            while record.progress < 1:
+            while state.progress < 1:
                 # Each step takes the learning rate of its own middle.
-                middle = (record.n_steps + 0.5) / self._most_steps
-                record.losses.append(self._step(max(record.progress, middle)))
-                record.seconds = team.agree(time.perf_counter() - began)
+                middle = (state.n_steps + 0.5) / self._max_steps
+                state.losses.append(self._step(max(state.progress, middle)))
+                state.seconds = group.broadcast(time.perf_counter() - began)
                 # Time for the next step and the final check is kept in hand.
-                spent = record.seconds * (1 + 2 / record.n_steps)
-                record.progress = float(max(record.n_steps / self._most_steps, spent / allowed))
-                show(
-                    min(100, int(100 * record.progress)), f"loss={np.mean(record.losses[-50:]):.4g}"
-                )
-                if len(record.losses) == self._supervision.n_batches or record.progress >= 1:
-                    if self._end_epoch(float(np.mean(record.losses)), setup + record.seconds):
-                        record.progress = 1.0
-                    record.losses.clear()
-                is_due = record.n_steps % settings.checkpoint_every == 0 or record.progress >= 1
-                if identity and is_due and team.rank == 0:
-                    write_checkpoint(settings.checkpoint, identity | self._state())
-        if record.best_weights is not None:
-            self._whole.load_state_dict(record.best_weights)
+                spent = state.seconds * (1 + 2 / state.n_steps)
+                state.progress = float(max(state.n_steps / self._max_steps, spent / allowed))
+                show(min(100, int(100 * state.progress)), f"loss={np.mean(state.losses[-50:]):.4g}")
+                if len(state.losses) == self._supervision.n_batches or state.progress >= 1:
+                    if self._end_epoch(float(np.mean(state.losses)), setup + state.seconds):
+                        state.progress = 1.0
+                    state.losses.clear()
+                is_due = state.n_steps % config.checkpoint_every == 0 or state.progress >= 1
+                if identity and is_due and group.rank == 0:
+                    write_checkpoint(config.checkpoint, identity | self._checkpoint_contents())
+        if state.best_weights is not None:
+            self._trainable.load_state_dict(state.best_weights)
         self._warn_if_collapsed()
-        self._whole.cpu().eval()
-        return record
+        self._trainable.cpu().eval()
+        return state

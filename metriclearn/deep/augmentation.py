@@ -1,73 +1,81 @@
-"""Random changes to pictures that keep their class."""
+"""This module changes training images at random, in ways that keep their class."""
 
 import math
+from dataclasses import KW_ONLY
 
 import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor
 from torch.nn import functional
 
+from metriclearn._aliases import attribute_alias, keyword_aliases
 from metriclearn._validation import check_flag_or_auto, check_number
+from metriclearn.base import estimator_parameters
 
 
+@estimator_parameters
 class Augmentation(BaseEstimator):
-    """Moves and relights each picture of a batch of shape (n, channels, height, width).
+    """An augmentation applies a random affine map and random lighting to each image of a batch.
 
-    Each change is drawn uniformly, up to the given size, and 0 turns it off.
+    Call it on a tensor of shape (n, channels, height, width), or pass it as ``augment``. Each
+    change is drawn uniformly, up to the given size, and 0 turns it off.
 
     Parameters
     ----------
     shift : float, default=0.06
-        As a share of the side.
+        The largest translation, as a share of the side.
     rotation : float, default=8.0
-        In degrees.
+        The largest rotation, in degrees.
     scale : float, default=0.08
-        Relative change of the width and of the height.
+        The largest relative change of the width and of the height.
     shear : float, default=0.08
+        The largest horizontal shear, as a slope.
     lighting : float, default=0.3
-        Relative change of the contrast, and of the light from one side to the other.
+        The largest relative change of the contrast, and of the light from one side to the other.
     flip : bool or "auto", default="auto"
-        Mirror half of the pictures. With "auto", an estimator starts to do so after a fifth of the
-        fit, if its network then finds mirrored pictures still like their class, as faces are and
-        letters are not. Outside an estimator, "auto" means False.
-    turn : bool or "auto", default="auto"
-        Mirror and turn each batch as a whole, by quarter turns, which makes up to eight classes of
-        each. With "auto", an estimator does so if it has over 100 classes and the test behind
-        ``flip="auto"`` plainly fails, as for handwritten characters.
+        Whether to flip half of the images horizontally. With "auto", an estimator starts to do so
+        after a fifth of the fit, if its network then finds flipped images still like their class,
+        as faces are and letters are not. Outside an estimator, "auto" means False.
+    rotate90 : bool or "auto", default="auto"
+        Whether to flip each batch as a whole and rotate it by a multiple of 90 degrees, which
+        makes up to eight classes of each. With "auto", an estimator does so if it has over 100
+        classes and the test behind ``flip="auto"`` plainly fails, as for handwritten characters.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep import Augmentation
+    >>> Augmentation(rotation=15, flip=True)(torch.rand(4, 3, 32, 32)).shape
+    torch.Size([4, 3, 32, 32])
     """
 
-    def __init__(
-        self,
-        *,
-        shift: float = 0.06,
-        rotation: float = 8.0,
-        scale: float = 0.08,
-        shear: float = 0.08,
-        lighting: float = 0.3,
-        flip: bool | str = "auto",
-        turn: bool | str = "auto",
-    ) -> None:
-        self.shift = shift
-        self.rotation = rotation
-        self.scale = scale
-        self.shear = shear
-        self.lighting = lighting
-        self.flip = flip
-        self.turn = turn
+    _: KW_ONLY
+    shift: float = 0.06
+    rotation: float = 8.0
+    scale: float = 0.08
+    shear: float = 0.08
+    lighting: float = 0.3
+    flip: bool | str = "auto"
+    rotate90: bool | str = "auto"
 
-    def __call__(self, pictures: Tensor) -> Tensor:
+    # The released name of rotate90 also works as an attribute and in a grid search.
+    turn = attribute_alias("rotate90")
+    set_params = keyword_aliases(turn="rotate90")(BaseEstimator.set_params)
+
+    @keyword_aliases(pictures="images")
+    def __call__(self, images: Tensor) -> Tensor:
         for name in ("shift", "rotation", "scale", "shear", "lighting"):
             check_number(name, getattr(self, name), allow_low=True)
         check_flag_or_auto("flip", self.flip)
-        check_flag_or_auto("turn", self.turn)
-        n_pictures, _, height, width = pictures.shape
-        if self.turn != "auto" and self.turn:
-            *mirrored, transposed = torch.randint(2, (3,)).tolist()
-            pictures = pictures.flip([axis for axis in (2, 3) if mirrored[axis - 2]])
-            pictures = pictures.mT if transposed and height == width else pictures
+        check_flag_or_auto("rotate90", self.rotate90)
+        n_images, _, height, width = images.shape
+        if self.rotate90 != "auto" and self.rotate90:
+            *flipped, transposed = torch.randint(2, (3,)).tolist()
+            images = images.flip([axis for axis in (2, 3) if flipped[axis - 2]])
+            images = images.mT if transposed and height == width else images
 
         def draw(size: float, *shape: int) -> Tensor:
-            return size * (2 * torch.rand(n_pictures, *shape, device=pictures.device) - 1)
+            return size * (2 * torch.rand(n_images, *shape, device=images.device) - 1)
 
         angle = draw(math.radians(self.rotation))
         # The grid runs from -1 to 1 along both sides, whatever their lengths.
@@ -79,11 +87,14 @@ class Augmentation(BaseEstimator):
         if self.flip != "auto" and self.flip:
             stretch[:, 0, 0] *= draw(1).sign()
         affine = torch.cat([linear.view(-1, 2, 2) * stretch, draw(2 * self.shift, 2, 1)], dim=2)
-        # One product gives each pixel's source and light, several times faster than affine_grid.
+        # One product gives each pixel's origin and light, several times faster than affine_grid.
         affine = torch.cat([affine, draw(self.lighting, 1, 3)], dim=1)
         down, along = ((2 * torch.arange(side) + 1) / side - 1 for side in (height, width))
-        places = torch.cartesian_prod(torch.ones(1), down, along).flip(1).T.to(pictures.device)
-        fields = (affine.flatten(0, 1) @ places).view(n_pictures, 3, height, width)
+        pixels = torch.cartesian_prod(torch.ones(1), down, along).flip(1).T.to(images.device)
+        fields = (affine.flatten(0, 1) @ pixels).view(n_images, 3, height, width)
         grid = fields[:, :2].permute(0, 2, 3, 1)
-        moved = functional.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+        moved = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
         return moved * fields[:, 2:].exp()
+
+
+Augmentation.__init__ = keyword_aliases(turn="rotate90")(Augmentation.__init__)  # type: ignore[method-assign]

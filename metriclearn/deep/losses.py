@@ -1,63 +1,173 @@
-"""Losses on encodings, each for a labelled batch, for pairs and for triplets."""
+"""This module holds the losses. Each takes a labelled batch, pairs or triplets."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from metriclearn._aliases import keyword_aliases
 from metriclearn._validation import check_number, check_option
 from metriclearn.deep.miners import MINING, count_triplets, relations, squared_distances
 
 
 def _mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of the masked values, or 0 if there are none."""
+    """Return the mean of the masked values, or 0 if there are none."""
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
 
 
 class Loss(nn.Module):
-    """Reduces a table of comparisons, in which each row belongs to one anchor.
+    """A loss compares embeddings in a matrix with one row for each anchor, and reduces it.
 
     A labelled batch compares every row with every other. Triplets give one row each. Pairs share
     a single row, so that losses which rank a positive against negatives also apply to them.
+    A subclass needs only ``reduce``, and compares by squared distance unless it says otherwise.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import Loss
+    >>> class Pull(Loss):
+    ...     def reduce(self, table, positive, negative, listed):
+    ...         return table[positive].mean()
+    >>> Pull()(torch.tensor([[0.0], [2.0], [4.0]]), torch.tensor([0, 0, 1]))
+    tensor(4.)
     """
 
     def compare(self, u: Tensor, v: Tensor) -> Tensor:
-        """Compare matching rows."""
+        """Compare each row of ``u`` with the same row of ``v``.
+
+        Parameters
+        ----------
+        u, v : Tensor of shape (m, n_components)
+            The embeddings to compare.
+
+        Returns
+        -------
+        Tensor of shape (m,)
+            The loss's own measure: a squared distance, a cosine or the log-odds of a match.
+        """
         return (u - v).square().sum(dim=-1)
 
-    def compare_all(self, encodings: Tensor) -> Tensor:
-        """Compare every row with every row."""
-        return squared_distances(encodings)
+    @keyword_aliases(encodings="embeddings")
+    def compare_all(self, embeddings: Tensor) -> Tensor:
+        """Compare every row with every row, by the measure of ``compare``.
+
+        Parameters
+        ----------
+        embeddings : Tensor of shape (n, n_components)
+            One embedding for each sample of the batch.
+
+        Returns
+        -------
+        Tensor of shape (n, n)
+            The matrix of comparisons.
+        """
+        return squared_distances(embeddings)
 
     def reduce(self, table: Tensor, positive: Tensor, negative: Tensor, listed: bool) -> Tensor:
-        """The loss of a table. ``listed`` says that the user chose its entries."""
+        """Compute the loss of a matrix of comparisons.
+
+        Parameters
+        ----------
+        table : Tensor of shape (n_anchors, n_others)
+            The comparisons of each anchor.
+        positive, negative : Tensor of bool, of shape (n_anchors, n_others)
+            Which entries are positive pairs and which are negative pairs.
+        listed : bool
+            Whether the user listed these pairs or triplets, so that none is to be mined away.
+
+        Returns
+        -------
+        Tensor
+            The loss, as a scalar.
+        """
         raise NotImplementedError
 
-    def forward(self, encodings: Tensor, labels: Tensor) -> Tensor:
-        """The loss of encodings of shape (n, n_components) with labels of shape (n,)."""
-        if encodings.ndim != 2 or labels.shape != encodings.shape[:1]:
+    @keyword_aliases(encodings="embeddings")
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of a labelled batch.
+
+        Parameters
+        ----------
+        embeddings : Tensor of shape (n, n_components)
+            One embedding for each sample of the batch.
+        labels : Tensor of shape (n,)
+            The class of each sample.
+
+        Returns
+        -------
+        Tensor
+            The loss, as a scalar.
+        """
+        if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:
             raise ValueError(
-                "encodings must be a table with one row for each label, but the shapes are "
-                f"{tuple(encodings.shape)} and {tuple(labels.shape)}."
+                "embeddings must be a table with one row for each label, but the shapes are "
+                f"{tuple(embeddings.shape)} and {tuple(labels.shape)}."
             )
-        return self.reduce(self.compare_all(encodings), *relations(labels), listed=False)
+        return self.reduce(self.compare_all(embeddings), *relations(labels), listed=False)
 
     def on_pairs(self, u: Tensor, v: Tensor, same: Tensor) -> Tensor:
-        """The loss of matching rows, which are similar where ``same`` is True or 1."""
+        """Compute the loss of the pairs formed by matching rows.
+
+        Parameters
+        ----------
+        u, v : Tensor of shape (m, n_components)
+            The two embeddings of each pair.
+        same : Tensor of shape (m,)
+            True or 1 where a pair is similar.
+
+        Returns
+        -------
+        Tensor
+            The loss, as a scalar.
+        """
         positive = (same == 1)[None]
         return self.reduce(self.compare(u, v)[None], positive, ~positive, listed=True)
 
     def on_triplets(self, anchors: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
-        """The loss of the triplets formed by matching rows."""
+        """Compute the loss of the triplets formed by matching rows.
+
+        Parameters
+        ----------
+        anchors, positives, negatives : Tensor of shape (m, n_components)
+            The three embeddings of each triplet.
+
+        Returns
+        -------
+        Tensor
+            The loss, as a scalar.
+        """
         table = torch.stack([self.compare(anchors, rows) for rows in (positives, negatives)], dim=1)
         positive = torch.tensor([True, False], device=table.device).expand_as(table)
         return self.reduce(table, positive, ~positive, listed=True)
 
 
 class TripletLoss(Loss):
-    """The mean of ``‖a - p‖² - ‖a - n‖² + margin`` over the mined triplets where it is positive.
+    """The triplet loss asks each negative to be a margin farther than each positive.
 
-    ``mining`` is as in :func:`~metriclearn.deep.miners.mine_triplets`, and applies to labelled
-    batches. Listed triplets all count.
+    It is the mean of ``‖a - p‖² - ‖a - n‖² + margin`` over the mined triplets where that is
+    positive. Triplets that the user lists are not mined.
+
+    Parameters
+    ----------
+    margin : float, default=0.2
+        How much farther than the positive a negative must be, in squared distance.
+    mining : {"semi-hard", "hard", "all"}, default="semi-hard"
+        Which triplets of a labelled batch count. "semi-hard" keeps those whose negative is
+        farther than the positive. "hard" keeps each anchor's farthest positive with its nearest
+        negative.
+
+    References
+    ----------
+    Schroff, Kalenichenko and Philbin (2015). FaceNet: A Unified Embedding for Face Recognition and
+    Clustering. CVPR.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import TripletLoss
+    >>> embeddings = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0]])
+    >>> TripletLoss(mining="all")(embeddings, torch.tensor([0, 0, 1]))
+    tensor(1.2000)
     """
 
     def __init__(self, margin: float = 0.2, mining: str = "semi-hard") -> None:
@@ -74,7 +184,29 @@ class TripletLoss(Loss):
 
 
 class ContrastiveLoss(Loss):
-    """The mean of d² over positives, plus that of ``(margin - d)²`` over nearer negatives."""
+    """The contrastive loss pulls positives together, and pushes negatives a margin apart.
+
+    With d the distance, it is the mean of d² over the positives, plus the mean of
+    ``(margin - d)²`` over the negatives that are nearer than the margin.
+
+    Parameters
+    ----------
+    margin : float, default=1.0
+        The distance beyond which a negative costs nothing.
+
+    References
+    ----------
+    Hadsell, Chopra and LeCun (2006). Dimensionality Reduction by Learning an Invariant Mapping.
+    CVPR.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import ContrastiveLoss
+    >>> embeddings = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0]])
+    >>> ContrastiveLoss()(embeddings, torch.tensor([0, 0, 1]))
+    tensor(3.0000)
+    """
 
     def __init__(self, margin: float = 1.0) -> None:
         super().__init__()
@@ -86,7 +218,9 @@ class ContrastiveLoss(Loss):
         return _mean(table, positive) + _mean(shortfall.square(), negative & (shortfall > 0))
 
 
-class _OnCosines(Loss):
+class _CosineSimilarityLoss(Loss):
+    """This base class compares embeddings by their cosine."""
+
     def __init__(self, margin: float) -> None:
         super().__init__()
         check_number("margin", margin, allow_low=True)
@@ -95,14 +229,31 @@ class _OnCosines(Loss):
     def compare(self, u: Tensor, v: Tensor) -> Tensor:
         return (functional.normalize(u, dim=-1) * functional.normalize(v, dim=-1)).sum(dim=-1)
 
-    def compare_all(self, encodings: Tensor) -> Tensor:
-        directions = functional.normalize(encodings, dim=1)
+    @keyword_aliases(encodings="embeddings")
+    def compare_all(self, embeddings: Tensor) -> Tensor:
+        directions = functional.normalize(embeddings, dim=1)
         return directions @ directions.T
 
 
-class CosineLoss(_OnCosines):
-    """The mean of ``1 - cos`` over positives, plus that of ``cos - margin`` where it is positive
-    over negatives."""
+class CosineLoss(_CosineSimilarityLoss):
+    """The cosine loss pulls the positives' cosines to 1, and the negatives' below a margin.
+
+    It is the mean of ``1 - cos`` over the positives, plus the mean of ``cos - margin`` over the
+    negatives where that is positive.
+
+    Parameters
+    ----------
+    margin : float, default=0.3
+        The cosine below which a negative costs nothing.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import CosineLoss
+    >>> embeddings = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0]])
+    >>> CosineLoss()(embeddings, torch.tensor([0, 0, 1]))
+    tensor(1.7000)
+    """
 
     def __init__(self, margin: float = 0.3) -> None:
         super().__init__(margin)
@@ -112,13 +263,35 @@ class CosineLoss(_OnCosines):
         return _mean(1 - table, positive) + _mean(excess, negative & (excess > 0))
 
 
-class MultiSimilarityLoss(_OnCosines):
-    """Multi-similarity loss (Wang et al., 2019).
+class MultiSimilarityLoss(_CosineSimilarityLoss):
+    """The multi-similarity loss is a soft maximum of how far the cosines violate a margin.
 
     It is the mean over anchors of::
 
         log(1 + Σ_positives exp(-alpha (cos - margin))) / alpha
             + log(1 + Σ_negatives exp(beta (cos - margin))) / beta
+
+    Parameters
+    ----------
+    margin : float, default=0.5
+        The cosine that positives should exceed and negatives should stay below.
+    alpha : float, default=2.0
+        The sharpness of the maximum over the positives.
+    beta : float, default=40.0
+        The sharpness of the maximum over the negatives.
+
+    References
+    ----------
+    Wang, Han, Huang, Dong and Scott (2019). Multi-Similarity Loss with General Pair Weighting for
+    Deep Metric Learning. CVPR.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import MultiSimilarityLoss
+    >>> embeddings = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0]])
+    >>> MultiSimilarityLoss()(embeddings, torch.tensor([0, 0, 1]))
+    tensor(0.7711)
     """
 
     def __init__(self, margin: float = 0.5, alpha: float = 2.0, beta: float = 40.0) -> None:
@@ -137,11 +310,30 @@ class MultiSimilarityLoss(_OnCosines):
         return pull + soft_maximum(excess, negative, self.beta)
 
 
-class SupConLoss(_OnCosines):
-    """Supervised contrastive loss (Khosla et al., 2020).
+class SupConLoss(_CosineSimilarityLoss):
+    """The supervised contrastive loss is the cross-entropy of picking an anchor's positives.
 
     An anchor's loss is the mean over its positives of ``-log softmax(cos / temperature)``, among
-    all its comparisons. ``margin`` is first taken off the positives' cosines.
+    all its comparisons.
+
+    Parameters
+    ----------
+    margin : float, default=0.0
+        The amount that is first taken off the positives' cosines.
+    temperature : float, default=0.1
+        The divisor of the cosines. A lower one gives more weight to the hardest negatives.
+
+    References
+    ----------
+    Khosla et al. (2020). Supervised Contrastive Learning. NeurIPS.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import SupConLoss
+    >>> embeddings = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0]])
+    >>> SupConLoss()(embeddings, torch.tensor([0, 0, 1]))
+    tensor(5.3466)
     """
 
     def __init__(self, margin: float = 0.0, temperature: float = 0.1) -> None:
@@ -158,18 +350,49 @@ class SupConLoss(_OnCosines):
 
 
 class VerificationLoss(Loss):
-    """Binary cross-entropy of ``σ(Σ wₖ φₖ + b)``, in which both kinds of pair weigh the same.
+    """The verification loss trains a logistic head to tell matching pairs from others.
 
-    φ is ``|u - v|`` for "logistic", or ``(u - v)² / (u + v)`` for "chi2", which needs encodings
-    that are not negative. The loss holds w and b, so give its parameters to the optimiser.
-    :meth:`compare` scores stored encodings, as the log-odds that they match.
+    It is the binary cross-entropy of ``σ(Σ wₖ φₖ + b)``, in which both kinds of pair weigh the
+    same. The loss holds w and b, so give its parameters to the optimiser. :meth:`compare` scores
+    stored embeddings, as the log-odds that they match.
+
+    Parameters
+    ----------
+    n_components : int
+        The length of an embedding.
+    kind : {"logistic", "chi2"}, default="logistic"
+        The features φ. They are ``|u - v|`` for "logistic", or ``(u - v)² / (u + v)`` for "chi2",
+        which needs embeddings that are not negative.
+
+    Attributes
+    ----------
+    weight : Parameter of shape (n_components,)
+        The weights w.
+    bias : Parameter
+        The intercept b.
+
+    References
+    ----------
+    Koch, Zemel and Salakhutdinov (2015). Siamese Neural Networks for One-shot Image Recognition.
+    ICML Deep Learning Workshop.
+
+    Taigman, Yang, Ranzato and Wolf (2014). DeepFace: Closing the Gap to Human-Level Performance
+    in Face Verification. CVPR.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import VerificationLoss
+    >>> embeddings = torch.eye(2)
+    >>> VerificationLoss(2).compare(embeddings[:1], embeddings) > 0
+    tensor([ True, False])
     """
 
     def __init__(self, n_components: int, kind: str = "logistic") -> None:
         super().__init__()
         check_option("kind", kind, ("logistic", "chi2"))
         self.kind = kind
-        # At this start, unit encodings match if equal, and do not if unrelated.
+        # At this start, unit embeddings match if equal, and do not if unrelated.
         steepness = (12 if kind == "logistic" else 24) / n_components**0.5
         self.weight = nn.Parameter(torch.full((n_components,), -steepness))
         self.bias = nn.Parameter(torch.tensor(8.0))
@@ -178,11 +401,12 @@ class VerificationLoss(Loss):
         features = (u - v).abs() if self.kind == "logistic" else (u - v).square() / (u + v + 1e-9)
         return features @ self.weight.to(features.dtype) + self.bias
 
-    def compare_all(self, encodings: Tensor) -> Tensor:
+    @keyword_aliases(encodings="embeddings")
+    def compare_all(self, embeddings: Tensor) -> Tensor:
         # Small blocks of one triangle stay in the cache.
-        n_rows, upper = len(encodings), []
+        n_rows, upper = len(embeddings), []
         for start in range(0, n_rows, 16):
-            block = self.compare(encodings[start : start + 16, None], encodings[start:])
+            block = self.compare(embeddings[start : start + 16, None], embeddings[start:])
             upper.append(functional.pad(block, (start, 0)))
         table = torch.cat(upper).triu()
         return table + table.triu(1).T
@@ -193,14 +417,57 @@ class VerificationLoss(Loss):
 
 
 class ClassificationLoss(nn.Module):
-    """Cross-entropy of a head that scores each class by its cosine to a learned direction."""
+    """The classification loss is the cross-entropy of the cosines to one direction per class.
+
+    The loss holds the directions, so give its parameters to the optimiser.
+
+    Parameters
+    ----------
+    n_components : int
+        The length of an embedding.
+    n_classes : int
+        The number of classes.
+    scale : float, default=16.0
+        The factor that turns cosines into logits.
+
+    Attributes
+    ----------
+    directions : Parameter of shape (n_classes, n_components)
+        The learned direction of each class.
+
+    References
+    ----------
+    Wang, Xiang, Cheng and Yuille (2017). NormFace: L2 Hypersphere Embedding for Face
+    Verification. ACM Multimedia.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import ClassificationLoss
+    >>> ClassificationLoss(2, n_classes=4)(torch.zeros(1, 2), torch.tensor([3])).detach()
+    tensor(1.3863)
+    """
 
     def __init__(self, n_components: int, n_classes: int, scale: float = 16.0) -> None:
         super().__init__()
         self.directions = nn.Parameter(0.02 * torch.randn(n_classes, n_components))
         self.scale = scale
 
-    def forward(self, encodings: Tensor, labels: Tensor) -> Tensor:
-        """Labels are class numbers from 0."""
-        cosines = functional.normalize(encodings) @ functional.normalize(self.directions).T
+    @keyword_aliases(encodings="embeddings")
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of a labelled batch.
+
+        Parameters
+        ----------
+        embeddings : Tensor of shape (n, n_components)
+            One embedding for each sample of the batch.
+        labels : Tensor of shape (n,)
+            The class of each sample, as a number from 0 to ``n_classes - 1``.
+
+        Returns
+        -------
+        Tensor
+            The loss, as a scalar.
+        """
+        cosines = functional.normalize(embeddings) @ functional.normalize(self.directions).T
         return functional.cross_entropy(self.scale * cosines, labels)

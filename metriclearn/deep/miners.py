@@ -1,10 +1,11 @@
-"""Choose the triplets and negatives that still teach something."""
+"""This module mines the triplets and negatives that still violate the margin."""
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from metriclearn._aliases import keyword_aliases
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, check_option, encode_labels
@@ -17,15 +18,38 @@ MINING = ("all", "semi-hard", "hard")
 FEW_POSITIVES = 12
 
 
-def squared_distances(encodings: Tensor) -> Tensor:
-    """The table of squared distances between the rows."""
-    centred = encodings - encodings.detach().mean(dim=0)
+@keyword_aliases(encodings="embeddings")
+def squared_distances(embeddings: Tensor) -> Tensor:
+    """Compute the squared distance between every two rows.
+
+    Parameters
+    ----------
+    embeddings : Tensor of shape (n, n_components)
+        One embedding for each sample of the batch.
+
+    Returns
+    -------
+    Tensor of shape (n, n)
+        The squared Euclidean distances.
+    """
+    centred = embeddings - embeddings.detach().mean(dim=0)
     norms = centred.square().sum(dim=1)
     return torch.addmm(norms[:, None] + norms, centred, centred.T, alpha=-2)
 
 
 def relations(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Masks of the positive and the negative pairs. No row is its own positive."""
+    """Mark the positive and the negative pairs of a batch. No row is its own positive.
+
+    Parameters
+    ----------
+    labels : Tensor of shape (n,)
+        The class of each sample.
+
+    Returns
+    -------
+    positive, negative : Tensor of bool, of shape (n, n)
+        The pairs of the same class, and those of different classes.
+    """
     negative = labels[:, None] != labels
     return (~negative).fill_diagonal_(False), negative
 
@@ -38,8 +62,9 @@ def _hardest(distances: Tensor, positive: Tensor, negative: Tensor) -> tuple[Ten
 
 
 @torch.no_grad()
+@keyword_aliases(encodings="embeddings")
 def mine_triplets(
-    encodings: Tensor, labels: Tensor, mining: str = "semi-hard", margin: float = 0.2
+    embeddings: Tensor, labels: Tensor, mining: str = "semi-hard", margin: float = 0.2
 ) -> Tensor:
     """List the triplets of a batch that violate the margin, in squared distance.
 
@@ -47,12 +72,15 @@ def mine_triplets(
 
     Parameters
     ----------
-    encodings : Tensor of shape (n, n_components)
+    embeddings : Tensor of shape (n, n_components)
+        One embedding for each sample of the batch.
     labels : Tensor of shape (n,)
+        The class of each sample.
     mining : {"all", "semi-hard", "hard"}, default="semi-hard"
-        "semi-hard" keeps those whose negative is farther than the positive. "hard" keeps each
-        anchor's farthest positive with its nearest negative.
+        Which to keep. "semi-hard" keeps those whose negative is farther than the positive. "hard"
+        keeps each anchor's farthest positive with its nearest negative.
     margin : float, default=0.2
+        How much farther than the positive a negative must be, in squared distance.
 
     Returns
     -------
@@ -60,7 +88,7 @@ def mine_triplets(
         Row indices: anchor, positive, negative.
     """
     check_option("mining", mining, MINING)
-    distances, (positive, negative) = squared_distances(encodings), relations(labels)
+    distances, (positive, negative) = squared_distances(embeddings), relations(labels)
     if mining == "hard":
         a, p, n = _hardest(distances, positive, negative)
         return torch.stack([a, p, n], dim=1)[distances[a, n] < distances[a, p] + margin]
@@ -75,12 +103,12 @@ def mine_triplets(
 
 
 def _count_in_passes(
-    rising: Tensor, to_negatives: Tensor, margin: float, is_semi_hard: bool
+    sorted_positives: Tensor, to_negatives: Tensor, margin: float, is_semi_hard: bool
 ) -> tuple[Tensor, Tensor]:
-    counts, as_positive = torch.zeros_like(to_negatives), torch.empty_like(rising)
+    counts, as_positive = torch.zeros_like(to_negatives), torch.empty_like(sorted_positives)
     # Comparisons are vectorised only if they write floats.
     chosen, farther = torch.empty_like(counts), torch.empty_like(counts)
-    for rank, to_positive in enumerate(rising.split(1, dim=1)):
+    for rank, to_positive in enumerate(sorted_positives.split(1, dim=1)):
         torch.lt(to_negatives, to_positive + margin, out=chosen)
         if is_semi_hard:
             chosen *= torch.gt(to_negatives, to_positive, out=farther)
@@ -90,27 +118,45 @@ def _count_in_passes(
 
 
 def _count_by_search(
-    rising: Tensor, to_negatives: Tensor, margin: float, is_semi_hard: bool
+    sorted_positives: Tensor, to_negatives: Tensor, margin: float, is_semi_hard: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each negative forms triplets with a run of its anchor's sorted positives."""
-    n_anchors, most = rising.shape
-    first = torch.searchsorted(rising, to_negatives - margin, right=True)
-    ones = rising.new_ones(()).expand_as(to_negatives)
-    opened = rising.new_zeros(n_anchors, most + 1).scatter_add_(1, first, ones)
+    """Count by binary search, since each negative pairs with a run of the sorted positives."""
+    n_anchors, most = sorted_positives.shape
+    first = torch.searchsorted(sorted_positives, to_negatives - margin, right=True)
+    ones = sorted_positives.new_ones(()).expand_as(to_negatives)
+    opened = sorted_positives.new_zeros(n_anchors, most + 1).scatter_add_(1, first, ones)
     last: Tensor | int = most
     if is_semi_hard:
-        last = torch.searchsorted(rising, to_negatives).clamp_(min=first)
+        last = torch.searchsorted(sorted_positives, to_negatives).clamp_(min=first)
         opened -= torch.zeros_like(opened).scatter_add_(1, last, ones)
-    return first.sub_(last).to(rising.dtype), opened[:, :-1].cumsum(dim=1)
+    return first.sub_(last).to(sorted_positives.dtype), opened[:, :-1].cumsum(dim=1)
 
 
 @torch.no_grad()
 def count_triplets(
     distances: Tensor, positive: Tensor, negative: Tensor, mining: str, margin: float
 ) -> tuple[Tensor, Tensor]:
-    """Count the mined triplets that each entry is in: plus as a positive, minus as a negative.
+    """Count the mined triplets that each entry of a distance matrix takes part in.
 
-    Also returns the number of triplets. Time and memory follow the table, not the triplets.
+    Time and memory follow the size of the matrix, not the number of triplets.
+
+    Parameters
+    ----------
+    distances : Tensor of shape (n_anchors, n_others)
+        The squared distances from each anchor.
+    positive, negative : Tensor of bool, of shape (n_anchors, n_others)
+        Which entries are positive pairs and which are negative pairs.
+    mining : {"all", "semi-hard", "hard"}
+        Which of the triplets that violate the margin count.
+    margin : float
+        How much farther than the positive a negative must be, in squared distance.
+
+    Returns
+    -------
+    counts : Tensor of shape (n_anchors, n_others)
+        The counts, with a plus sign for a positive and a minus sign for a negative.
+    n_triplets : Tensor
+        The number of mined triplets.
     """
     if mining == "hard":
         a, p, n = _hardest(distances, positive, negative)
@@ -119,26 +165,30 @@ def count_triplets(
         counts[a, p], counts[a, n] = violated, -violated
         return counts, violated.sum()
     most = int(positive.sum(dim=1).max())
-    falling, columns = distances.where(positive, -torch.inf).topk(most, dim=1)
+    descending, columns = distances.where(positive, -torch.inf).topk(most, dim=1)
     count = _count_in_passes if 0 < most <= FEW_POSITIVES else _count_by_search
     counts, as_positive = count(
-        falling.flip(1), distances.where(negative, torch.inf), margin, mining == "semi-hard"
+        descending.flip(1), distances.where(negative, torch.inf), margin, mining == "semi-hard"
     )
     return counts.scatter_add_(1, columns.flip(1), as_positive), as_positive.sum()
 
 
+@keyword_aliases(encodings="embeddings")
 def closest_dissimilar(
-    encodings: ArrayLike, labels: ArrayLike, n_neighbors: int = 8, *, n_jobs: int | None = None
+    embeddings: ArrayLike, labels: ArrayLike, n_neighbors: int = 8, *, n_jobs: int | None = None
 ) -> Array:
-    """Find each row's nearest rows of other classes, exactly, over a whole data set.
+    """Find each row's hard negatives: its nearest rows of other classes in a whole data set.
 
     Parameters
     ----------
-    encodings : array-like of shape (n_samples, n_components)
+    embeddings : array-like of shape (n_samples, n_components)
+        The embedding of each row.
     labels : array-like of shape (n_samples,)
+        The class of each row.
     n_neighbors : int, default=8
-        Fewer are returned if some row has fewer rows of other classes.
+        How many to find. Fewer are returned if some row has fewer rows of other classes.
     n_jobs : int, optional
+        The number of threads for the search, which is exact.
 
     Returns
     -------
@@ -146,7 +196,7 @@ def closest_dissimilar(
         Row indices, the nearest first.
     """
     check_count("n_neighbors", n_neighbors)
-    points, _, _ = check_operands(encodings, None, None)
+    points, _, _ = check_operands(embeddings, None, None)
     classes = group_by_class(encode_labels(labels, len(points))[1])
     points, k = points[classes.order], min(n_neighbors, len(points) - classes.sizes.max())
     with start_workers(n_jobs) as workers:

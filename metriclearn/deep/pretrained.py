@@ -1,6 +1,6 @@
-"""Hugging Face models as networks."""
+"""This module wraps Hugging Face models as networks."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any
 
@@ -10,36 +10,44 @@ from PIL import Image
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
-from metriclearn._images import channels_first, decode, is_encoded
+from metriclearn._images import channels_first, decode, is_file_or_pil
 from metriclearn._optional import require
 from metriclearn._typing import Array
 from metriclearn._validation import check_flag
-from metriclearn.deep._readers.pictures import PictureReader
-from metriclearn.deep._readers.samples import Source, as_strings, check_finite
+from metriclearn.base import estimator_parameters
+from metriclearn.deep._readers.images import ImageReader
+from metriclearn.deep._readers.samples import BatchLoader, as_strings, check_finite
 
 
+@estimator_parameters
 class Pretrained(BaseEstimator):
-    """A Hugging Face image or text model, with its own preprocessing, as a ``network``.
+    """A pretrained Hugging Face image or text model serves as the ``network`` of an estimator.
 
-    It needs the extra ``pretrained``. The model is loaded by the fit, and code that comes with a
-    model is never run.
+    It brings its own preprocessing, and needs the extra ``pretrained``. The model is loaded by the
+    fit, and code that comes with a model is never run.
 
     Parameters
     ----------
     name_or_folder : str or path
-        Such as "facebook/dinov2-small" or "sentence-transformers/all-MiniLM-L6-v2".
+        The model's name on the hub, such as "facebook/dinov2-small", or a folder with its files.
     freeze : bool, default=True
-        Compute the model's features once and train a small network on them. False also tunes the
-        model itself, at a lower learning rate.
+        Whether to compute the model's features once and train a small network on them. False also
+        fine-tunes the model itself, at a lower learning rate.
+
+    Examples
+    --------
+    >>> from metriclearn import Pretrained, Siamese
+    >>> model = Siamese(Pretrained("sentence-transformers/all-MiniLM-L6-v2"))
+    >>> model.fit(texts, labels)  # doctest: +SKIP
     """
 
-    def __init__(self, name_or_folder: str | PathLike, *, freeze: bool = True) -> None:
-        self.name_or_folder = name_or_folder
-        self.freeze = freeze
+    name_or_folder: str | PathLike
+    _: KW_ONLY
+    freeze: bool = True
 
 
 class Backbone(nn.Module):
-    """Pools a model's last layer: the mean over its places, or a picture's class token."""
+    """A backbone pools a model's last layer to its mean, or to an image's class token."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -59,13 +67,15 @@ class Backbone(nn.Module):
 
 @dataclass
 class TokenizingReader:
+    """This reader tokenizes strings for a pretrained text model."""
+
     preprocessor: Any
     most_tokens: int
 
-    def open(self, samples: Any) -> Source:
+    def open(self, samples: Any) -> BatchLoader:
         strings = as_strings(samples)
         options = {"padding": True, "truncation": True, "max_length": self.most_tokens}
-        return Source(
+        return BatchLoader(
             len(strings),
             lambda rows: dict(
                 self.preprocessor([strings[row] for row in rows], return_tensors="pt", **options)
@@ -75,14 +85,17 @@ class TokenizingReader:
 
 @dataclass
 class ProcessingReader:
-    """``black`` and ``white`` are the range of pictures that come as arrays."""
+    """This reader prepares images for a pretrained model.
+
+    ``black`` and ``white`` are the pixel range of images that come as arrays.
+    """
 
     preprocessor: Any
     black: float
     white: float
 
-    def _picture(self, sample: Any, row: Array) -> Image.Image:
-        if not is_encoded(sample):
+    def _image(self, sample: Any, row: Array) -> Image.Image:
+        if not is_file_or_pil(sample):
             values = channels_first(np.asarray(sample)[None]).astype(np.float32)
             check_finite(values, row[None])
             levels = (255 * (values[0] - self.black) / (self.white - self.black)).clip(0, 255)
@@ -90,17 +103,17 @@ class ProcessingReader:
             sample = Image.fromarray(pixels[..., 0] if len(levels) == 1 else pixels)
         return decode(sample)
 
-    def open(self, samples: Any) -> Source:
+    def open(self, samples: Any) -> BatchLoader:
         def take(rows: Array) -> dict[str, Tensor]:
-            pictures = [self._picture(samples[row], row) for row in rows]
-            return {"pixel_values": self.preprocessor(pictures, return_tensors="pt").pixel_values}
+            images = [self._image(samples[row], row) for row in rows]
+            return {"pixel_values": self.preprocessor(images, return_tensors="pt").pixel_values}
 
-        return Source(len(samples), take)
+        return BatchLoader(len(samples), take)
 
 
-def load_preprocessor(folder: str, for_pictures: bool) -> Any:
+def load_preprocessor(folder: str, for_images: bool) -> Any:
     transformers = require("transformers", "pretrained")
-    kind = transformers.AutoImageProcessor if for_pictures else transformers.AutoTokenizer
+    kind = transformers.AutoImageProcessor if for_images else transformers.AutoTokenizer
     return kind.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -114,13 +127,11 @@ def load_pretrained(
     )
     model.requires_grad_(not pretrained.freeze)
     if model.main_input_name == "pixel_values":
-        levels = PictureReader.fit(samples, None)
+        levels = ImageReader.fit(samples, None)
         reader = ProcessingReader(load_preprocessor(name, True), levels.black, levels.white)
         return reader, Backbone(model)
     if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
-        raise ValueError(
-            f"{name} is not an encoder of text or pictures. Wrap it in a torch module."
-        )
+        raise ValueError(f"{name} is not an encoder of text or images. Wrap it in a torch module.")
     tokenizer = load_preprocessor(name, False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     most_tokens = min(

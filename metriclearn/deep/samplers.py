@@ -1,4 +1,4 @@
-"""Batches in which every loss finds positives and negatives."""
+"""This module draws batches in which every loss finds positives and negatives."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._aliases import attribute_alias
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, encode_labels, make_generator
 from metriclearn.constraints._classes import group_by_class
@@ -13,28 +14,39 @@ from metriclearn.constraints._sampling import NO_TWO_ALIKE
 
 
 class BalancedBatchSampler:
-    """Draws several rows from each of several classes. It suits a DataLoader's ``batch_sampler``.
+    """A balanced sampler draws several rows from each of several classes for every batch.
 
-    A class's chance grows with the root of its size. Classes of one row serve as negatives, in at
-    most a quarter of a batch.
+    It suits a DataLoader's ``batch_sampler``. A class's chance grows with the root of its size.
+    Classes of one row serve as negatives, in at most a quarter of a batch.
 
     Parameters
     ----------
     y : array-like of shape (n_samples,)
+        The class of each row.
     batch_size : int, default=128
-        At least 4. A batch is smaller only if its classes run out of rows.
+        The number of rows in a batch, at least 4. It is less only if the classes run out of rows.
     n_per_class : int, default=4
-        Rows from each class, or more where classes are too few to fill a batch.
-    domains : array-like of shape (n_samples,), optional
-        Booleans. A class's rows are then drawn from both values in turn.
+        The number of rows from each class, or more where classes are too few to fill a batch.
+    domains : array-like of bool, of shape (n_samples,), optional
+        The domain of each row. A class's rows are then drawn from both domains in turn.
     random_state : int, RandomState or Generator, optional
+        The seed of the draws.
 
     Attributes
     ----------
-    rivals : ndarray of shape (n_samples, k), optional
+    hard_negatives : ndarray of shape (n_samples, k) or None
         Set it to the result of :func:`~metriclearn.deep.miners.closest_dissimilar`. Every drawn
         class is then followed by a close row of another class, with rows of that row's class.
+
+    Examples
+    --------
+    >>> from metriclearn.deep.samplers import BalancedBatchSampler
+    >>> sampler = BalancedBatchSampler([0, 1, 2, 3] * 4, batch_size=8, random_state=0)
+    >>> [len(rows) for rows in sampler]
+    [8, 8]
     """
+
+    rivals = attribute_alias("hard_negatives")
 
     def __init__(
         self,
@@ -60,7 +72,7 @@ class BalancedBatchSampler:
         self._quota = min(max(n_per_class, int(fills_batch)), batch_size // 2)
         self._domains = None if domains is None else np.asarray(domains, dtype=bool)
         self.generator = make_generator(random_state)
-        self.rivals: Array | None = None
+        self.hard_negatives: Array | None = None
 
     def _rows_of(self, label: int) -> Array:
         members = self._classes.order[slice(*self._classes.bounds[label : label + 2])]
@@ -73,7 +85,7 @@ class BalancedBatchSampler:
         return members[np.argsort(turns, kind="stable")[: self._quota]]
 
     def _class_order(self) -> Array:
-        """Enough classes for a batch. The first has positives, and singletons are bounded."""
+        """Draw enough classes for a batch. The first has positives, and singletons are few."""
         arrivals = self.generator.exponential(size=len(self._sizes)) / np.sqrt(self._sizes)
         singletons = np.flatnonzero(self._sizes == 1)
         most = self.batch_size // 4
@@ -85,7 +97,13 @@ class BalancedBatchSampler:
         return earliest[np.argsort(arrivals[earliest])]
 
     def draw(self) -> Array:
-        """Return the row indices of one batch."""
+        """Draw one batch.
+
+        Returns
+        -------
+        ndarray of shape (batch_size,)
+            The row indices of the batch.
+        """
         chosen: dict[int, Array] = {}
         n_rows = 0
         for label in self._class_order().tolist():
@@ -95,11 +113,13 @@ class BalancedBatchSampler:
                 continue
             rows = chosen[label] = self._rows_of(label)
             n_rows += len(rows)
-            if self.rivals is not None:
-                rival = self.rivals[rows[0], self.generator.integers(self.rivals.shape[1])]
-                if (other := int(self._class_of[rival])) not in chosen:
+            if self.hard_negatives is not None:
+                negative = self.hard_negatives[
+                    rows[0], self.generator.integers(self.hard_negatives.shape[1])
+                ]
+                if (other := int(self._class_of[negative])) not in chosen:
                     rows = self._rows_of(other)
-                    chosen[other] = np.append(rival, rows[rows != rival])[: len(rows)]
+                    chosen[other] = np.append(negative, rows[rows != negative])[: len(rows)]
                     n_rows += len(rows)
         return np.concatenate(list(chosen.values()))[: self.batch_size]
 

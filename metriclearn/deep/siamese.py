@@ -1,4 +1,4 @@
-"""One network with shared weights."""
+"""This module holds the estimator with one network."""
 
 from typing import Any, Self
 
@@ -15,99 +15,122 @@ from metriclearn._validation import (
 )
 from metriclearn.deep._base import BaseSiamese
 from metriclearn.deep._readers.samples import (
+    BatchLoader,
     DatasetField,
-    Source,
     as_samples,
     count,
+    dataset_labels,
     kind_of,
-    labels_within,
 )
-from metriclearn.deep._supervision import Labels, Pairs, Triplets
+from metriclearn.deep._supervision import LabelSupervision, PairSupervision, TripletSupervision
 from metriclearn.deep._towers import Tower, build_tower
 
 
 class Siamese(BaseSiamese):
-    """A neural network that encodes similar samples near each other. See :doc:`/siamese`.
+    """A Siamese network learns an embedding in which similar samples lie near each other.
 
-    Samples are rows of numbers, pictures (arrays, files, PIL images or a torch Dataset), strings
-    or lists of tokens. Encodings are float32.
+    Samples are rows of numbers, images (arrays, files, PIL images or a torch Dataset), strings
+    or lists of tokens. Embeddings are float32. See :doc:`/siamese`.
 
     Parameters
     ----------
     network : str, Pretrained or torch.nn.Module, default="auto"
-        "auto" takes "mlp" for tables, "cnn" for pictures, "text" for strings and "sequence" for
-        lists of tokens. "linear" is one layer. A module is copied, and never trained in place.
+        The network to train. "auto" takes "mlp" for tables, "cnn" for images, "text" for strings
+        and "sequence" for lists of tokens. "linear" is one layer. A module is copied, and never
+        trained in place.
     n_components : int or None, default=128
-        The length of an encoding. A module with another width gets a linear layer, and None keeps
-        its width.
+        The length of an embedding. A module with another output width gets a linear layer, and
+        None keeps its width.
     normalize : bool, default=True
-        Scale each encoding to length 1.
+        Whether to scale each embedding to length 1.
     loss : str, default="supcon"
-        Also "multi_similarity", "triplet", "contrastive", "cosine", "logistic" or "chi2".
+        One of "supcon", "multi_similarity", "triplet", "contrastive", "cosine", "logistic" and
+        "chi2". The last two also train a head for ``score_embeddings``.
     margin : float, optional
-        Defaults to the loss's own. "logistic" and "chi2" have none.
+        The margin of the loss. Each loss has its own default, and "logistic" and "chi2" have none.
     mining : {"semi-hard", "hard", "all"}, default="semi-hard"
         Which triplets of a labelled batch count, for ``loss="triplet"``.
     remine_every : int, optional
-        Every so many steps, encode the training set, and from then on draw negatives from each
-        row's closest rows of other classes. Needs labels.
+        The number of steps between searches of the whole training set for hard negatives, which
+        later batches then include. It needs class labels. By default there is no such search.
     classification_weight : float, default=0.0
-        The weight of an added cross-entropy head. Needs labels.
+        The weight of an added cross-entropy loss on the classes. It needs class labels.
     width : int, optional
-        The width of a built-in network. Each has its own default.
-    image_size : int or (height, width), optional
-        Defaults to the pictures' median size, which built-in networks reduce to at most 64 a side.
+        The number of hidden units or channels in a built-in network. Each has its own default.
+    image_size : int or tuple of (height, width), optional
+        The size to which images are resized. The default is their median size, which built-in
+        networks reduce to at most 64 pixels a side.
     augment : "auto", False or callable, default="auto"
-        Applied to each training batch. "auto" is :class:`~metriclearn.deep.Augmentation` for
-        pictures.
+        The function applied to each training batch. "auto" is
+        :class:`~metriclearn.deep.Augmentation` for images, and none for other samples.
     batch_size : int, default=128
-        Samples in a batch, in training and in ``transform``.
+        The number of samples in a batch, in training and in ``transform``.
     n_per_class : int, default=4
-        Samples of each class in a batch, or more where classes are few.
+        The number of samples of each class in a batch. It is raised where classes are few.
     learning_rate : float, optional
         The peak of a schedule that rises briefly and falls to zero. Each network has its default.
     max_epochs : int, optional
-        With neither limit, a fit takes 30 epochs, or 150 steps if that is more.
+        The limit on epochs. With neither limit, a fit takes 30 epochs, or 150 steps if that is
+        more.
     max_time : float, optional
-        Seconds. The schedule ends at whichever limit comes first. Computing frozen features does
-        not count. A fit that the clock bounds is not reproducible.
+        The limit in seconds. The schedule ends at whichever limit comes first. Computing frozen
+        features does not count. A fit that the clock bounds is not reproducible.
     early_stopping : bool, default=False
-        Hold data out, stop when its score no longer improves, and keep the best weights.
+        Whether to hold out validation data, stop when its score no longer improves, and restore
+        the weights of the best epoch.
     validation_fraction : float, default=0.1
+        The share of the data that early stopping holds out.
     n_iter_no_change : int, default=10
-        Epochs without improvement before stopping early.
+        The number of epochs without improvement after which early stopping ends the fit.
     warm_start : bool, default=False
-        Train the last fit's network further, with its vocabulary and scaling, on a new schedule.
+        Whether to train the last fit's network further, with its vocabulary and scaling, on a new
+        schedule.
     checkpoint : str or path, optional
         A file that keeps the state of the fit, and from which the same fit resumes.
         See :doc:`/large_problems`, also for training under ``torchrun``.
     checkpoint_every : int, default=500
-        Steps between checkpoints.
+        The number of steps between checkpoints.
     device : str or torch.device, default="auto"
-        "auto" takes a GPU if there is one. ``transform`` uses the CPU if the device is absent.
+        Where the network runs. "auto" takes a GPU if there is one. ``transform`` uses the CPU if
+        the device is absent.
     n_jobs : int, optional
-        Threads for distances and re-mining. The network follows ``torch.set_num_threads``.
+        The number of threads for distances and for the search for hard negatives. The network
+        follows ``torch.set_num_threads``.
     verbose : bool, default=False
-        Show a progress bar.
+        Whether to show a progress bar.
     random_state : int, RandomState or Generator, optional
+        The seed of the initial weights, the batches and the augmentation.
 
     Attributes
     ----------
     network_ : torch.nn.Module
         The trained network, on the CPU.
     head_ : VerificationLoss or None
-        The trained head of "logistic" or "chi2".
+        The trained head of the "logistic" or "chi2" loss.
     history_ : list of dict
-        "epoch", "seconds", "loss" and, with early stopping, "validation_score".
+        One entry for each epoch, with "epoch", "seconds", "loss" and, under early stopping,
+        "validation_score".
     best_validation_score_ : float or None
-        The chance that a held-out similar pair is nearer than a dissimilar one.
+        The chance that a held-out similar pair is nearer than a dissimilar one, at the best epoch.
+        It is None without early stopping.
     n_iter_ : int
-        Epochs, of which the last may be partial.
+        The number of epochs, of which the last may be partial.
     n_steps_ : int
+        The number of optimiser steps.
     n_features_in_ : int
-        Only for tables.
+        The number of columns, if X was a table.
     feature_names_in_ : ndarray of str
-        Only for tables with column names.
+        The names of the columns, if X was a table that had them.
+
+    References
+    ----------
+    Chopra, Hadsell and LeCun (2005). Learning a Similarity Metric Discriminatively, with
+    Application to Face Verification. CVPR.
+
+    Schroff, Kalenichenko and Philbin (2015). FaceNet: A Unified Embedding for Face Recognition and
+    Clustering. CVPR.
+
+    Khosla et al. (2020). Supervised Contrastive Learning. NeurIPS.
 
     Examples
     --------
@@ -134,8 +157,8 @@ class Siamese(BaseSiamese):
         if hasattr(self, "n_features_in_"):
             validate_data(self, samples, accept_sparse="csr", reset=False)
 
-    def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, Source]]:
-        return [build_tower(self.network, domains[0], self._wanted(), self._picture_size())]
+    def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, BatchLoader]]:
+        return [build_tower(self.network, domains[0], self._requested_config(), self._image_size())]
 
     def fit(self, X: SamplesLike, y: ArrayLike | None = None) -> Self:
         """Learn from class labels.
@@ -143,18 +166,20 @@ class Siamese(BaseSiamese):
         Parameters
         ----------
         X : samples
+            A table, or a collection of images, strings or lists of tokens.
         y : array-like of shape (n_samples,)
-            May be left out if X is a Dataset of ``(sample, label)``.
+            The class of each sample. It may be left out if X is a Dataset of ``(sample, label)``.
 
         Returns
         -------
         self
+            The fitted estimator.
         """
         with unchanged_on_error(self):
             samples = self._training_samples(X)
-            _, codes = encode_labels(labels_within(X) if y is None else y, count(samples))
+            _, codes = encode_labels(dataset_labels(X) if y is None else y, count(samples))
             sizes = self.batch_size, self.n_per_class
-            self._train([samples], lambda *rest: Labels(codes, *sizes, *rest))
+            self._train([samples], lambda *rest: LabelSupervision(codes, *sizes, *rest))
         return self
 
     def fit_pairs(
@@ -169,6 +194,7 @@ class Siamese(BaseSiamese):
         Parameters
         ----------
         X : samples
+            A table, or a collection of images, strings or lists of tokens.
         pairs : array-like of int, of shape (m, 2)
             Row indices into X.
         same : array-like of shape (m,)
@@ -179,12 +205,15 @@ class Siamese(BaseSiamese):
         Returns
         -------
         self
+            The fitted estimator.
         """
         with unchanged_on_error(self):
             samples = self._training_samples(X)
             listed = check_indices("pairs", pairs, 2, count(samples))
             marks = check_pair_labels(same, len(listed)), check_weights(sample_weight, len(listed))
-            self._train([samples], lambda *rest: Pairs(listed, *marks, self.batch_size, *rest))
+            self._train(
+                [samples], lambda *rest: PairSupervision(listed, *marks, self.batch_size, *rest)
+            )
         return self
 
     def fit_triplets(
@@ -195,6 +224,7 @@ class Siamese(BaseSiamese):
         Parameters
         ----------
         X : samples
+            A table, or a collection of images, strings or lists of tokens.
         triplets : array-like of int, of shape (m, 3)
             Row indices into X: anchor, positive, negative.
         sample_weight : array-like of shape (m,), optional
@@ -203,16 +233,19 @@ class Siamese(BaseSiamese):
         Returns
         -------
         self
+            The fitted estimator.
         """
         with unchanged_on_error(self):
             samples = self._training_samples(X)
             listed = check_indices("triplets", triplets, 3, count(samples))
             weights = check_weights(sample_weight, len(listed))
-            self._train([samples], lambda *rest: Triplets(listed, weights, self.batch_size, *rest))
+            self._train(
+                [samples], lambda *rest: TripletSupervision(listed, weights, self.batch_size, *rest)
+            )
         return self
 
     def _embed(self, X: SamplesLike) -> Array:
         check_is_fitted(self, "network_")
         samples = as_samples(X)
         self._check_columns(samples)
-        return self._encode(samples, 0)
+        return self._embed_domain(samples, 0)

@@ -15,6 +15,7 @@ Fields = dict[str, Any]
 
 # The name in version 1, and the name in version 2 or None if it is no longer stored.
 RENAMED_IN_2: dict[str, dict[str, str | None]] = {
+    "Augmentation": {"turn": "rotate90"},
     "BaseSiamese": {"towers": "_towers", "head": "head_"},
     "tower": {"config": "pretrained_config", "blueprint": "config"},
 }

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from metriclearn._images import channels_first, decode, is_encoded
+from metriclearn._images import channels_first, decode, is_file_or_pil
 from metriclearn._typing import Array
 from metriclearn.distances import nearest_neighbors
 from metriclearn.plot._display import Display
@@ -15,7 +15,7 @@ MOST_PICTURES = 400
 
 
 def _pixels(sample: Any, shape: tuple[int, ...] | None) -> Array:
-    if is_encoded(sample):
+    if is_file_or_pil(sample):
         return np.asarray(decode(sample))
     values = np.asarray(sample) if shape is None else np.reshape(sample, shape)
     values = channels_first(values[None])[0].transpose(1, 2, 0)

@@ -37,7 +37,7 @@ class VerificationDisplay(Display):
     ) -> Self:
         """Plot a fitted ``PairClassifier`` on pairs of shape (m, 2, ...)."""
         distances = classifier.pair_distances(pairs)
-        has_head = hasattr(steps_of(classifier.learner_)[-1], "score_encodings")
+        has_head = hasattr(steps_of(classifier.learner_)[-1], "score_embeddings")
         quantity = "negated log-odds" if has_head else "distance"
         return cls(y, distances, classifier.threshold_, quantity).plot(ax)
 

@@ -45,6 +45,6 @@ def embed(model: Any, X: Any, second_domain: bool = False) -> Array:
 def dissimilarities(model: Any, first: Array, second: Array) -> Array:
     """Return row-by-row distances, or the negated log-odds if the model has a trained head."""
     steps = steps_of(model)
-    if steps and hasattr(steps[-1], "score_encodings"):
-        return -steps[-1].score_encodings(first, second).astype(np.float64)
+    if steps and hasattr(steps[-1], "score_embeddings"):
+        return -steps[-1].score_embeddings(first, second).astype(np.float64)
     return paired_distances(first, second).astype(np.float64)

@@ -1,1 +1,1 @@
-"""Readers turn what users pass into batches. Each is a dataclass of what it learned in a fit."""
+"""Readers turn users' samples into batches. Each is a dataclass of what it learned in a fit."""

@@ -1,4 +1,4 @@
-"""The containers that hold samples, and the kind of sample that they hold."""
+"""This module recognises the containers that hold samples, and the kind of sample inside."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,19 +15,21 @@ from metriclearn._typing import Array, SamplesLike
 
 
 @dataclass(frozen=True)
-class Source:
-    """Samples that are read only when a batch asks for them."""
+class BatchLoader:
+    """A batch loader reads samples only when ``take`` is given their row numbers."""
 
     n_rows: int
     take: Callable[[Array], Any]
 
 
 class Reader(Protocol):
-    def open(self, samples: Any) -> Source: ...
+    """A reader preprocesses one kind of sample, and opens a collection of them as a loader."""
+
+    def open(self, samples: Any) -> BatchLoader: ...
 
 
 class DatasetField(Sequence):
-    """The samples, or the labels, of a Dataset whose items may be ``(sample, label)``."""
+    """This view lists the samples, or the labels, of a Dataset of ``(sample, label)``."""
 
     def __init__(self, dataset: Any, field: int = 0) -> None:
         if not hasattr(dataset, "__len__"):
@@ -44,8 +46,8 @@ class DatasetField(Sequence):
         return item.detach().cpu().numpy() if isinstance(item, torch.Tensor) else item
 
 
-def labels_within(X: SamplesLike) -> Any:
-    """The labels of a Dataset of ``(sample, label)``, and otherwise None."""
+def dataset_labels(X: SamplesLike) -> Any:
+    """Return the labels of a Dataset of ``(sample, label)``, and otherwise None."""
     if isinstance(X, Dataset) and isinstance(X[0], tuple) and len(X[0]) > 1:
         return np.array(list(DatasetField(X, 1)))
     return None
@@ -75,23 +77,23 @@ def count(samples: Any) -> int:
 
 
 def kind_of(samples: Any) -> str:
-    """One of "table", "pictures", "text" and "sequence"."""
+    """Return the kind of the samples: "table", "images", "text" or "sequence"."""
     if sparse.issparse(samples) or hasattr(samples, "columns"):
         return "table"
     first = samples[0]
     if isinstance(first, str):
         endings = tuple(Image.registered_extensions())
-        names = (str(samples[row]).lower() for row in spread_rows(len(samples), 20))
-        return "pictures" if all(name.endswith(endings) for name in names) else "text"
+        names = (str(samples[row]).lower() for row in evenly_spaced_rows(len(samples), 20))
+        return "images" if all(name.endswith(endings) for name in names) else "text"
     if isinstance(first, PathLike | Image.Image) or np.ndim(first) >= 2:
-        return "pictures"
+        return "images"
     if isinstance(first, list | tuple) and (not first or isinstance(first[0], str)):
         return "sequence"
     return "table"
 
 
-def spread_rows(n_rows: int, most: int) -> Array:
-    """Up to ``most`` rows, evenly spaced."""
+def evenly_spaced_rows(n_rows: int, most: int) -> Array:
+    """Return up to ``most`` row numbers, evenly spaced."""
     return np.linspace(0, n_rows - 1, min(n_rows, most)).round().astype(np.intp)
 
 

@@ -1,4 +1,4 @@
-"""Strings of characters, or lists of tokens."""
+"""This module reads sequences, which are strings of characters or lists of tokens."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from metriclearn._typing import Array
-from metriclearn.deep._readers.samples import Source
+from metriclearn.deep._readers.samples import BatchLoader
 
-MOST_TOKENS = 50_000
-MOST_POSITIONS = 512
-MOST_LENGTH = 20_000
+MAX_TOKENS = 50_000
+MAX_POSITIONS = 512
+MAX_LENGTH = 20_000
 
 
 def _token_lists(samples: Any) -> list[Any]:
@@ -20,9 +20,9 @@ def _token_lists(samples: Any) -> list[Any]:
     for row, sample in enumerate(samples):
         if not isinstance(sample, str | list | tuple | np.ndarray):
             raise ValueError(f"Row {row} is {sample!r:.60}, not a string or a list of tokens.")
-        if len(sample) > MOST_LENGTH:
+        if len(sample) > MAX_LENGTH:
             raise ValueError(
-                f"Row {row} has {len(sample):,} tokens, past the limit of {MOST_LENGTH:,}. "
+                f"Row {row} has {len(sample):,} tokens, past the limit of {MAX_LENGTH:,}. "
                 "Cut it into parts, or use network='text'."
             )
     return [sample if isinstance(sample, str) else list(map(str, sample)) for sample in samples]
@@ -30,7 +30,7 @@ def _token_lists(samples: Any) -> list[Any]:
 
 @dataclass
 class SequenceReader:
-    """Numbers the commonest tokens from 2, since 0 pads and 1 stands for the others."""
+    """This reader numbers the commonest tokens from 2, since 0 pads and 1 stands for others."""
 
     tokens: list[str]
     n_positions: int
@@ -41,10 +41,10 @@ class SequenceReader:
         counts = Counter(token for sequence in sequences for token in sequence)
         if not counts:
             raise ValueError("Every sequence is empty, so there is no distance to learn.")
-        tokens = [token for token, _ in counts.most_common(MOST_TOKENS)]
-        return cls(tokens, min(MOST_POSITIONS, max(map(len, sequences))))
+        tokens = [token for token, _ in counts.most_common(MAX_TOKENS)]
+        return cls(tokens, min(MAX_POSITIONS, max(map(len, sequences))))
 
-    def open(self, samples: Any) -> Source:
+    def open(self, samples: Any) -> BatchLoader:
         numbers = {token: number for number, token in enumerate(self.tokens, start=2)}
         sequences = [
             np.array([numbers.get(token, 1) for token in sequence], np.int32)
@@ -57,4 +57,4 @@ class SequenceReader:
                 padded[: len(sequences[row])] = sequences[row]
             return torch.from_numpy(batch)
 
-        return Source(len(sequences), take)
+        return BatchLoader(len(sequences), take)

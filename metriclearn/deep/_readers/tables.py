@@ -1,4 +1,4 @@
-"""Rows of numbers."""
+"""This module reads rows of numbers."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +12,13 @@ from sklearn.utils import check_array
 from metriclearn._linalg import BLOCK_ENTRIES, dense
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples
-from metriclearn.deep._readers.samples import DatasetField, Source, as_strings, check_finite, count
+from metriclearn.deep._readers.samples import (
+    BatchLoader,
+    DatasetField,
+    as_strings,
+    check_finite,
+    count,
+)
 
 
 def _check_table(samples: Any) -> Samples:
@@ -22,7 +28,10 @@ def _check_table(samples: Any) -> Samples:
 
 @dataclass
 class TableReader:
-    """Standardises in float64, where a large offset costs no digits. Constant columns become 0."""
+    """This reader standardises columns in float64, where a large offset costs no digits.
+
+    Constant columns become 0.
+    """
 
     means: Array
     scales: Array
@@ -40,26 +49,26 @@ class TableReader:
             raise ValueError("Every feature of X is constant, so there is no distance to learn.")
         return cls(scaler.mean_, varies / np.sqrt(np.where(varies, scaler.var_, 1)))
 
-    def open(self, samples: Any) -> Source:
+    def open(self, samples: Any) -> BatchLoader:
         table = _check_table(samples)
         if table.shape[1] != len(self.means):
             raise ValueError(f"X has {table.shape[1]} features, but the fit had {len(self.means)}.")
-        return Source(
+        return BatchLoader(
             table.shape[0],
             lambda rows: torch.from_numpy((dense(table[rows]) - self.means) * self.scales),
         )
 
 
 @dataclass
-class PlainReader:
-    """Hands a user's module the samples as they are: strings in a list, or numbers in a tensor."""
+class PassthroughReader:
+    """This reader gives a user's module its strings in a list, or its numbers in a tensor."""
 
     dtype: str
 
-    def open(self, samples: Any) -> Source:
+    def open(self, samples: Any) -> BatchLoader:
         if self.dtype == "str":
             strings = as_strings(samples)
-            return Source(len(strings), lambda rows: [strings[row] for row in rows])
+            return BatchLoader(len(strings), lambda rows: [strings[row] for row in rows])
         if sparse.issparse(samples) or hasattr(samples, "columns"):
             samples = _check_table(samples)
 
@@ -69,4 +78,4 @@ class PlainReader:
             check_finite(values.astype(np.float64), rows)
             return torch.from_numpy(values.astype(self.dtype))
 
-        return Source(count(samples), take)
+        return BatchLoader(count(samples), take)

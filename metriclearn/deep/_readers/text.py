@@ -1,4 +1,4 @@
-"""Text, as weighted words, pairs of words and character n-grams."""
+"""This module reads text as weighted words, word bigrams and character n-grams."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,11 +11,11 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
 
 from metriclearn._typing import Array, Samples
-from metriclearn.deep._readers.samples import Source, as_strings, spread_rows
+from metriclearn.deep._readers.samples import BatchLoader, as_strings, evenly_spaced_rows
 
-MOST_TERMS = 100_000
-# Terms outside the vocabulary share these vectors, so that unseen texts still differ.
-N_SPARE_TERMS = 2048
+MAX_TERMS = 100_000
+# Terms outside the vocabulary share this many vectors, so that unseen texts still differ.
+N_UNKNOWN_BUCKETS = 2048
 _N_HASHES = 2**22
 
 
@@ -41,7 +41,7 @@ def _hashed(strings: list[str]) -> Samples:
 
 @dataclass
 class TextReader:
-    """The sorted hashes of the commonest terms, and their inverse document frequencies."""
+    """This reader weighs the commonest hashed terms by their inverse document frequency."""
 
     hashes: Array
     weights: Array
@@ -49,29 +49,29 @@ class TextReader:
     @classmethod
     def fit(cls, samples: Any) -> Self:
         strings = as_strings(samples)
-        strings = [strings[row] for row in spread_rows(len(strings), 100_000)]
+        strings = [strings[row] for row in evenly_spaced_rows(len(strings), 100_000)]
         hashes, counts = np.unique(_hashed(strings).indices, return_counts=True)
         if len(hashes) == 0:
             raise ValueError("Every text is empty, so there is no distance to learn.")
-        common = np.sort(np.argsort(-counts, kind="stable")[:MOST_TERMS])
+        common = np.sort(np.argsort(-counts, kind="stable")[:MAX_TERMS])
         return cls(hashes[common], 1 + np.log(len(strings) / counts[common]))
 
     @property
     def n_terms(self) -> int:
-        return len(self.hashes) + N_SPARE_TERMS
+        return len(self.hashes) + N_UNKNOWN_BUCKETS
 
-    def open(self, samples: Any) -> Source:
+    def open(self, samples: Any) -> BatchLoader:
         terms = _hashed(as_strings(samples))
         found = np.searchsorted(self.hashes, terms.indices).clip(max=len(self.hashes) - 1)
         is_known = self.hashes[found] == terms.indices
         terms.data *= np.where(is_known, self.weights[found], 1)
         terms = normalize(terms).astype(np.float32)
         terms.indices[:] = np.where(
-            is_known, found, self.n_terms - 1 - terms.indices % N_SPARE_TERMS
+            is_known, found, self.n_terms - 1 - terms.indices % N_UNKNOWN_BUCKETS
         )
 
         def take(rows: Array) -> tuple[torch.Tensor, ...]:
             part = terms[rows]
             return tuple(map(torch.from_numpy, (part.indices, part.indptr[:-1], part.data)))
 
-        return Source(terms.shape[0], take)
+        return BatchLoader(terms.shape[0], take)

@@ -1,4 +1,4 @@
-"""The built-in networks. Each maps a batch to ``n_components`` numbers for each sample."""
+"""This package holds the built-in networks, which map each sample to ``n_components`` numbers."""
 
 from metriclearn.deep.networks._cnn import CNN
 from metriclearn.deep.networks._encoder import Encoder

@@ -1,30 +1,48 @@
-"""The network for pictures."""
+"""This module holds the network for images."""
 
 import torch
 from torch import Tensor, nn
 
+from metriclearn._aliases import keyword_aliases
+
 
 def _blur(size: int) -> Tensor:
-    """A Gaussian blur along one side, as a matrix."""
+    """Return the matrix that applies a Gaussian blur along one side."""
     offsets = torch.arange(size) - torch.arange(size)[:, None]
     return torch.softmax(-0.5 * (offsets / 2.5) ** 2, dim=1)
 
 
 class CNN(nn.Module):
-    """Blocks of convolution, pooling and batch norm, for pictures with values from about 0 to 1.
+    """This convolutional network embeds images whose values run from about 0 to 1.
 
-    A batch is ``(n, *shape)``. It sees each picture both as it is and with its local
-    contrast evened out, which removes most of the lighting. At least four blocks halve the picture
-    to at most 4 × 4 places, which the output keeps apart. The last blocks have ``width`` channels.
+    It sees each image both as it is and after local contrast normalisation, which removes most of
+    the lighting. At least four blocks of convolution, pooling and batch norm halve the image to a
+    map of at most 4 × 4, which a linear layer reads whole.
+
+    Parameters
+    ----------
+    shape : tuple of (channels, height, width)
+        The shape of one image.
+    n_components : int, default=128
+        The length of the output.
+    width : int, default=64
+        The number of channels in the last blocks.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.networks import CNN
+    >>> CNN((1, 28, 28), n_components=16)(torch.rand(2, 1, 28, 28)).shape
+    torch.Size([2, 16])
     """
 
     def __init__(
         self, shape: tuple[int, int, int], n_components: int = 128, width: int = 64
     ) -> None:
         super().__init__()
-        n_channels, height, breadth = shape
+        n_channels, height, image_width = shape
         layers: list[nn.Module] = []
-        n_in, sides, block = 2 * n_channels, (height, breadth), 0
+        n_in, sides, block = 2 * n_channels, (height, image_width), 0
         while block < 4 or max(sides) > 4:
             n_out = max(min(8, width), width >> max(0, 2 - block))
             if block == 0 and max(sides) > 32:  # pooling at this size would take half of the time
@@ -37,10 +55,10 @@ class CNN(nn.Module):
             n_in, block = n_out, block + 1
         output = nn.Linear(n_in * sides[0] * sides[1], n_components, bias=False)
         self.layers = nn.Sequential(*layers, nn.Flatten(), output, nn.BatchNorm1d(n_components))
-        self.down, self.across = nn.Buffer(_blur(height)), nn.Buffer(_blur(breadth).T)
+        self.down, self.across = nn.Buffer(_blur(height)), nn.Buffer(_blur(image_width).T)
 
     def _weigh_early_batches(self) -> None:
-        """Running statistics would otherwise keep their initial values through a short fit."""
+        """Raise batch norm's momentum at first, so that a short fit forgets the initial values."""
         norms = [
             layer for layer in self.layers if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)
         ]
@@ -48,12 +66,25 @@ class CNN(nn.Module):
         for norm in norms:
             norm.momentum = momentum
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        with torch.autocast(pictures.device.type, enabled=False):
-            detail = pictures - self.down @ pictures @ self.across
+    @keyword_aliases(pictures="images")
+    def forward(self, images: Tensor) -> Tensor:
+        """Run the network on a batch.
+
+        Parameters
+        ----------
+        images : Tensor of shape (n, channels, height, width)
+            The images, with values from about 0 to 1.
+
+        Returns
+        -------
+        Tensor of shape (n, n_components)
+            The output for each sample.
+        """
+        with torch.autocast(images.device.type, enabled=False):
+            detail = images - self.down @ images @ self.across
             contrast = self.down @ detail.square() @ self.across
-        floor = 0.02 * contrast.mean(dim=(1, 2, 3), keepdim=True) + 1e-6
-        both = torch.cat([2 * pictures - 1, detail * torch.rsqrt(contrast + floor)], dim=1)
+        epsilon = 0.02 * contrast.mean(dim=(1, 2, 3), keepdim=True) + 1e-6
+        both = torch.cat([2 * images - 1, detail * torch.rsqrt(contrast + epsilon)], dim=1)
         if self.training:
             self._weigh_early_batches()
         return self.layers(both.contiguous(memory_format=torch.channels_last))

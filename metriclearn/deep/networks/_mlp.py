@@ -1,4 +1,4 @@
-"""The network for tables."""
+"""This module holds the network for tables."""
 
 import torch
 from torch import Tensor, nn
@@ -6,17 +6,36 @@ from torch.nn import functional
 
 
 class _Linear(nn.Linear):
-    """Follows its input's type. In float64, a row's result does not depend on its batch."""
+    """This linear layer computes in its input's dtype.
+
+    In float64, a row's result does not depend on the rest of its batch.
+    """
 
     def forward(self, rows: Tensor) -> Tensor:
         return functional.linear(rows, self.weight.to(rows.dtype), self.bias.to(rows.dtype))
 
 
 class MLP(nn.Module):
-    """A linear map plus a perceptron of two hidden layers, for standardised rows.
+    """This network adds a linear map to a perceptron of two hidden layers, for standardised rows.
 
-    ``width=0`` leaves the linear map alone. ``noise`` is the deviation added to the rows in
-    training. Its default grows with the features, since noise in many directions averages out.
+    Parameters
+    ----------
+    n_features : int
+        The number of columns.
+    n_components : int, default=128
+        The length of the output.
+    width : int, default=256
+        The number of units in each hidden layer. With 0, only the linear map remains.
+    noise : float, optional
+        The standard deviation of the noise added to the rows in training. The default is
+        ``0.05 * sqrt(n_features)``, up to 0.6, since noise in many directions averages out.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.networks import MLP
+    >>> MLP(10, n_components=16)(torch.randn(2, 10)).shape
+    torch.Size([2, 16])
     """
 
     def __init__(
@@ -37,7 +56,13 @@ class MLP(nn.Module):
 
     @torch.no_grad()
     def start_from(self, rows: Tensor) -> None:
-        """Start as the projection that best keeps the distances between these rows."""
+        """Initialise the linear map as the projection that best keeps the rows' distances.
+
+        Parameters
+        ----------
+        rows : Tensor of shape (n, n_features)
+            A sample of the training rows, centred.
+        """
         rows = rows.flatten(1).float()
         _, _, axes = torch.svd_lowrank(rows, min(self.direct.out_features + 16, *rows.shape))
         axes = axes[:, : self.direct.out_features]
@@ -46,6 +71,18 @@ class MLP(nn.Module):
         self.direct.weight.copy_(weight * (self.direct.weight.norm() / weight.norm()))
 
     def forward(self, rows: Tensor) -> Tensor:
+        """Run the network on a batch.
+
+        Parameters
+        ----------
+        rows : Tensor of shape (n, n_features)
+            The standardised rows.
+
+        Returns
+        -------
+        Tensor of shape (n, n_components)
+            The output for each sample.
+        """
         rows = rows.flatten(1)
         if self.training:
             rows = rows.float()

@@ -1,4 +1,4 @@
-"""The network for sequences in which order and position matter."""
+"""This module holds the network for sequences in which order and position matter."""
 
 import torch
 from torch import Tensor, nn
@@ -6,11 +6,27 @@ from torch.nn import functional
 
 
 class SequenceNetwork(nn.Module):
-    """Dilated convolutions over tokens, read out both by position and over the whole length.
+    """This network runs dilated convolutions over tokens, and reads them by position and pooled.
 
-    A batch holds token numbers, padded at the end with 0. Token 1 stands for any unknown token,
-    and replaces some tokens in training. The first ``n_positions`` places have weights of their
-    own, and later ones count through the pooling.
+    Token 0 pads. Token 1 stands for any unknown token, and replaces some tokens in training.
+
+    Parameters
+    ----------
+    n_tokens : int
+        The size of the vocabulary, with tokens 0 and 1.
+    n_positions : int
+        How many positions have weights of their own. Later ones count through the pooling.
+    n_components : int, default=128
+        The length of the output.
+    width : int, default=48
+        The number of channels.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.networks import SequenceNetwork
+    >>> SequenceNetwork(6, 4, n_components=16)(torch.tensor([[2, 3, 4], [5, 2, 0]])).shape
+    torch.Size([2, 16])
     """
 
     def __init__(
@@ -27,11 +43,23 @@ class SequenceNetwork(nn.Module):
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Run the network on a batch.
+
+        Parameters
+        ----------
+        tokens : Tensor of int, of shape (n, length)
+            The token numbers, padded at the end with 0.
+
+        Returns
+        -------
+        Tensor of shape (n, n_components)
+            The output for each sample.
+        """
         present = (tokens != 0)[..., None].float()
         if self.training:
             hidden = torch.rand(tokens.shape, device=tokens.device) < self.masking
             tokens = tokens.masked_fill(hidden & (tokens != 0), 1)
-        # Padding stays at zero, so that an encoding does not depend on the rest of its batch.
+        # Padding stays at zero, so that an embedding does not depend on the rest of its batch.
         states = self.tokens(tokens) * present
         for step, convolution in zip((1, 2, 4), self.convolutions, strict=True):
             padded = functional.pad(states, (0, 0, step, step))
