@@ -1,4 +1,4 @@
-"""Files that are replaced whole or not at all."""
+"""This module replaces files atomically."""
 
 import os
 import secrets
@@ -11,18 +11,18 @@ from typing import BinaryIO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a draft, which takes the place of ``path`` once it is on disk."""
+    """Yield a temporary file that replaces ``path`` once it is safely on disk."""
     path = path.resolve()  # a link is followed, not replaced
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
-    draft = path.with_name(f".metriclearn-{secrets.token_hex(6)}.tmp")
+    temporary = path.with_name(f".metriclearn-{secrets.token_hex(6)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if path.is_file():
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

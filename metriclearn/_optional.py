@@ -1,10 +1,11 @@
-"""Imports of the packages behind the extras."""
+"""This module imports the optional dependencies."""
 
 from importlib import import_module
 from types import ModuleType
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Import a module, or raise an error that names the extra which installs it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

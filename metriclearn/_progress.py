@@ -1,4 +1,4 @@
-"""The progress bar behind ``verbose=True``."""
+"""This module draws the progress bar of ``verbose=True``."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

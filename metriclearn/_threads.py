@@ -1,4 +1,4 @@
-"""A thread pool for row blocks, with BLAS held to one thread while it runs."""
+"""This module runs blocks of rows on a thread pool, while BLAS is held to one thread."""
 
 import os
 import threading
@@ -23,7 +23,10 @@ def _blas() -> ThreadpoolController:
 
 
 class _SerialBlas:
-    """BLAS's thread count is global, so overlapping fits share one limit and one restore."""
+    """This holds BLAS to one thread for as long as any fit runs.
+
+    The thread count is global, so overlapping fits share one limit, which the last one lifts.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -61,7 +64,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Workers:
-    """Runs independent tasks on the calling thread and ``n_threads - 1`` others."""
+    """A pool that runs independent tasks on the calling thread and ``n_threads - 1`` others."""
 
     def __init__(self, n_threads: int = 1, pool: ThreadPoolExecutor | None = None) -> None:
         self.n_threads = n_threads

@@ -1,4 +1,4 @@
-"""Names for the array types that the package passes around."""
+"""This module names the array types that the package passes around."""
 
 from typing import Any, TypeAlias
 

@@ -1,4 +1,4 @@
-"""Checks of parameters, labels and constraints, with errors that name the cause."""
+"""This module checks parameters, labels and constraints, with errors that name the cause."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -48,7 +48,7 @@ def check_flag_or_auto(name: str, value: Any) -> None:
 
 
 def make_generator(random_state: Any) -> np.random.Generator:
-    """Accept what scikit-learn does, but never draw from NumPy's global state."""
+    """Turn any ``random_state`` into a generator, without using NumPy's global state."""
     if random_state is None or isinstance(random_state, np.random.Generator):
         return np.random.default_rng(random_state)
     return np.random.default_rng(check_random_state(random_state).randint(2**31, size=4))
@@ -107,7 +107,7 @@ def read_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Arra
 
 
 def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Array, Array]:
-    """:func:`read_labels`, for learning."""
+    """Return the sorted classes and each row's code, and require at least two classes."""
     classes, codes = read_labels(y, n_samples)
     if len(classes) < 2:
         count = "1 class" if len(classes) else "no class"
@@ -116,7 +116,7 @@ def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Ar
 
 
 def check_indices(name: str, indices: ArrayLike, n_columns: int, n_samples: int) -> Array:
-    """Compiled loops trust indices, so every one is checked here."""
+    """Validate a table of row indices, since the compiled loops do not check bounds."""
     array = np.asarray(indices)
     if array.ndim != 2 or array.shape[1] != n_columns or len(array) == 0:
         raise ValueError(
@@ -149,6 +149,7 @@ def check_pair_labels(same: ArrayLike, n_pairs: int, name: str = "same") -> Arra
 
 
 def check_weights(sample_weight: ArrayLike | None, n_constraints: int) -> Array:
+    """Return one finite, non-negative weight for each constraint, by default 1."""
     if sample_weight is None:
         return np.ones(n_constraints)
     weights = np.asarray(sample_weight, dtype=np.float64)

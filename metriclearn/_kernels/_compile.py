@@ -1,4 +1,4 @@
-"""The one way that loops are compiled."""
+"""These decorators compile every loop with the same Numba options."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

@@ -1,4 +1,4 @@
-"""The triplet hinge of LMNN, over each row's targets and impostors."""
+"""This loop sums LMNN's triplet hinge loss over each row's targets and impostors."""
 
 from metriclearn._kernels._compile import kernel
 from metriclearn._typing import Array
@@ -8,12 +8,13 @@ from metriclearn._typing import Array
 def hinge_slopes(
     distances: Array, starts: Array, n_targets: Array, margin: float, width: float, weights: Array
 ) -> tuple[float, float, float]:
-    """Sum the hinge, the hinge rounded over ``width``, and the rounded hinge's slopes.
+    """Sum the hinge loss, its Huber-smoothed version, and the derivatives of that version.
 
-    Each row lists its ``n_targets`` targets, then its impostors. ``weights`` receives the rounded
-    sum's derivative by each of the squared ``distances``.
+    The smoothing is quadratic over an interval of length ``width``. Each row lists its
+    ``n_targets`` targets and then its impostors. ``weights`` receives the derivative of the
+    smoothed sum with respect to each of the squared ``distances``.
     """
-    exact = rounded = slopes = 0.0
+    exact = smoothed = slopes = 0.0
     steepness = 1 / width
     for row in range(len(n_targets)):
         # Slices spare the inner loop a check for negative indices, which would stop it vectorising.
@@ -23,15 +24,15 @@ def hinge_slopes(
         for impostor in range(len(impostor_weights)):
             impostor_weights[impostor] = 0.0
         for target in range(starts[row], split):
-            reach = margin + distances[target]
+            radius = margin + distances[target]
             target_weight = 0.0
             for impostor in range(len(to_impostors)):
-                excess = reach - to_impostors[impostor]
+                excess = radius - to_impostors[impostor]
                 slope = min(1.0, max(0.0, 0.5 + excess * steepness))
                 exact += max(excess, 0.0)
-                rounded += slope * (excess + 0.5 * width * (1.0 - slope))
+                smoothed += slope * (excess + 0.5 * width * (1.0 - slope))
                 target_weight += slope
                 impostor_weights[impostor] -= slope
             weights[target] = target_weight
             slopes += target_weight
-    return exact, rounded, slopes
+    return exact, smoothed, slopes

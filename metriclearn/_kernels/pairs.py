@@ -1,4 +1,4 @@
-"""Loops over pairs of rows, stored as a compressed list of partners for each row.
+"""These loops run over pairs of rows, stored as a compressed list of partners for each row.
 
 Row ``first + r`` is paired with ``partners[starts[r]:starts[r + 1]]``. Points are padded with zero
 columns to a multiple of ``LANES``, so that every loop runs on whole vectors.
@@ -19,7 +19,7 @@ _FLAGS = ("reassoc", "contract", "nsz")
 
 
 def _row_vectors(context: Any, builder: Any, kind: Any, array: Any, row: Any) -> tuple[Any, Any]:
-    """A pointer to one row as vectors, and how many it holds."""
+    """Return a pointer to one row as SIMD vectors, and the number of those vectors."""
     view = context.make_array(kind)(context, builder, array)
     first = cgutils.get_item_pointer(context, builder, kind, view, [row, row.type(0)])
     vector = ir.VectorType(context.get_value_type(kind.dtype), LANES)
@@ -29,7 +29,10 @@ def _row_vectors(context: Any, builder: Any, kind: Any, array: Any, row: Any) ->
 
 @intrinsic
 def _squared_distance(_: Any, points: Any, a: Any, b: Any) -> Any:
-    """LLVM's own vector loop leaves rows shorter than 32 numbers to scalar code."""
+    """Compute the squared distance between rows a and b with SIMD instructions.
+
+    LLVM's own vectoriser leaves rows shorter than 32 numbers to scalar code.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         left, n_vectors = _row_vectors(context, builder, points, arguments[0], arguments[1])
@@ -55,7 +58,7 @@ def _squared_distance(_: Any, points: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def _add_multiple(_: Any, sums: Any, row: Any, factor: Any, points: Any, source: Any) -> Any:
-    """``sums[row] += factor * points[source]``"""
+    """Add ``factor * points[source]`` to ``sums[row]``."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         into, n_vectors = _row_vectors(context, builder, sums, arguments[0], arguments[1])
@@ -74,7 +77,7 @@ def _add_multiple(_: Any, sums: Any, row: Any, factor: Any, points: Any, source:
 
 @intrinsic
 def _prefetch(_: Any, points: Any, row: Any) -> Any:
-    """Ask for a row early: partners lie far apart, where the processor cannot guess them."""
+    """Prefetch a row, since partners lie too far apart for the processor to predict them."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vectors, n_vectors = _row_vectors(context, builder, points, *arguments)

@@ -1,4 +1,4 @@
-"""Turn a BLAS tile of inner products into distances."""
+"""This loop turns a tile of inner products from BLAS into distances."""
 
 import numpy as np
 

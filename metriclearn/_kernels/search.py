@@ -1,4 +1,7 @@
-"""Exact neighbour search: a BLAS tile rules references out, and the rest are measured."""
+"""These loops search for exact nearest neighbours.
+
+A matrix product rules most references out, and the others are measured directly.
+"""
 
 from typing import Any
 
@@ -16,7 +19,10 @@ LANES = 64
 
 @intrinsic
 def _lanes_above(_: Any, scores: Any, row: Any, start: Any, bar: Any) -> Any:
-    """Bit b says whether ``scores[row, start + b] > bar``. LLVM finds no such loop by itself."""
+    """Return a mask whose bit b is set if ``scores[row, start + b] > bar``.
+
+    It is written in LLVM IR because LLVM does not vectorise this comparison by itself.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = context.make_array(scores)(context, builder, arguments[0])

@@ -1,4 +1,4 @@
-"""The steps before and after the exponential in a softmax over neighbours."""
+"""These loops are the steps before and after the exponential in a softmax over neighbours."""
 
 import numpy as np
 
@@ -73,7 +73,10 @@ def soft_errors(tile: Array, first: int, y: Array, is_regression: bool, degrees:
 def near_soft_errors(
     tile: Array, first: int, y: Array, is_regression: bool, degrees: Array, rows: Array, sums: Array
 ) -> float:
-    """:func:`soft_errors` from exponents, without the negligible. Adds slopes @ rows to sums."""
+    """Do the work of :func:`soft_errors` from exponents, skipping negligible neighbours.
+
+    It also adds ``slopes @ rows`` to ``sums``.
+    """
     total = 0.0
     near = np.empty(len(y), np.uint32)
     weights, near_y = np.empty(len(y), tile.dtype), np.empty(len(y))

@@ -1,4 +1,4 @@
-"""The sum over impostors on a Dask cluster: each worker takes a share of the anchors."""
+"""This back end sums LMNN's hinge loss on a Dask cluster, with a shard of anchors per worker."""
 
 import copy
 from dataclasses import dataclass
@@ -18,14 +18,17 @@ from metriclearn.objectives.impostor_hinge import ImpostorHinge
 
 
 @dataclass
-class _Share:
-    """One worker's hinge, with its working set. Dask can compute it again if the worker dies."""
+class _Shard:
+    """A shard is one worker's part of the hinge loss, with its working set.
+
+    Dask can compute it again if the worker dies.
+    """
 
     hinge: ImpostorHinge
     renewal: float | None = None
 
     def __sizeof__(self) -> int:
-        """Dask leaves a result where it is if it knows that moving it is costly."""
+        """Report the size, so that Dask leaves a large shard on its worker."""
         return 8 * self.hinge.points.n_rows * self.hinge.points.n_dims
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -39,6 +42,8 @@ class _Share:
 
 @dataclass
 class _Pass:
+    """This holds what the shards of one LMNN pass have in common."""
+
     basis: Array
     covariance: Array
     class_ranges: Array
@@ -47,51 +52,52 @@ class _Pass:
     groups: Array | None
 
 
-def _first_share(rows: Samples, given: _Pass, number: int, n_shares: int) -> _Share:
-    # Taking anchors in turn gives every share its part of the hard classes.
+def _first_shard(rows: Samples, given: _Pass, number: int, n_shards: int) -> _Shard:
+    # Taking anchors in turn gives every shard its part of the hard classes.
     pairs = given.targets.to_array()
-    turns = np.unique(pairs[:, 0], return_inverse=True)[1] % n_shares
-    own = PairList.from_sorted(pairs[turns == number], rows.shape[0])
+    owners = np.unique(pairs[:, 0], return_inverse=True)[1] % n_shards
+    own = PairList.from_sorted(pairs[owners == number], rows.shape[0])
     points = make_points(rows, given.basis, Workers())
-    return _Share(
-        ImpostorHinge(points, given.covariance, given.class_ranges, own, given.margin, given.groups)
-    )
+    problem = given.covariance, given.class_ranges, own, given.margin, given.groups
+    return _Shard(ImpostorHinge(points, *problem))
 
 
-def _renewed(share: _Share, *arguments: Any) -> _Share:
-    following = _Share(copy.copy(share.hinge))
+def _renewed(shard: _Shard, *arguments: Any) -> _Shard:
+    following = _Shard(copy.copy(shard.hinge))
     following.renewal = following.call("renew", *arguments)
     return following
 
 
-def _renewal(share: _Share) -> float | None:
-    return share.renewal
+def _renewal(shard: _Shard) -> float | None:
+    return shard.renewal
 
 
 class DaskHinge(MovedHinge):
-    def __init__(self, home: ImpostorHinge, client: Any, shares: list[Any], given: Any) -> None:
+    """This hinge loss forwards each call to the shards and adds up their results."""
+
+    def __init__(self, home: ImpostorHinge, client: Any, shards: list[Any], given: Any) -> None:
         super().__init__(home)
-        self._client, self._shares = client, shares
-        self._given = given  # the workers keep it while this does, and a lost share needs it
+        self._client, self._shards = client, shards
+        self._given = given  # the workers keep it while this does, and a lost shard needs it
 
     def _on_each(self, task: Any, *arguments: Any) -> list[Any]:
-        return [self._client.submit(task, share, *arguments, pure=False) for share in self._shares]
+        return [self._client.submit(task, shard, *arguments, pure=False) for shard in self._shards]
 
     def renew(self, factor: Array, width: float, keep: bool) -> float | None:
-        self._shares = self._on_each(_renewed, factor, width, keep)
+        self._shards = self._on_each(_renewed, factor, width, keep)
         sums = self._client.gather(self._on_each(_renewal))
         return None if None in sums else sum(sums)
 
     def total(self, factor: Array) -> float:
-        return sum(self._client.gather(self._on_each(_Share.call, "total", factor)))
+        return sum(self._client.gather(self._on_each(_Shard.call, "total", factor)))
 
     def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
-        futures = self._on_each(_Share.call, "evaluate", factor, width, dtype)
+        futures = self._on_each(_Shard.call, "evaluate", factor, width, dtype)
         return HingeSums._make(map(sum, zip(*self._client.gather(futures), strict=True)))
 
 
 class DaskBackend:
-    """Sends the rows to every worker once, for all passes."""
+    """This back end sends the rows to every worker once, and makes the shards of each pass."""
 
     def __init__(self, rows: Samples) -> None:
         try:
@@ -117,9 +123,9 @@ class DaskBackend:
         workers = self._workers()[: np.count_nonzero(np.diff(home.targets.starts))]
         problem = home.covariance, home.class_ranges, home.targets, home.margin, home.groups
         given = self._to_all(_Pass(basis, *problem))
-        shares = [
+        shards = [
             self._client.submit(
-                _first_share,
+                _first_shard,
                 self._rows,
                 given,
                 number,
@@ -130,4 +136,4 @@ class DaskBackend:
             )
             for number, worker in enumerate(workers)
         ]
-        return DaskHinge(home, self._client, shares, given)
+        return DaskHinge(home, self._client, shards, given)

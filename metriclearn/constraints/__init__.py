@@ -1,4 +1,4 @@
-"""Pairs and triplets from labels, as arrays of row indices."""
+"""These functions turn class labels into pairs and triplets of row indices."""
 
 from metriclearn.constraints._impostors import impostors
 from metriclearn.constraints._sampling import pairs_from_labels, triplets_from_labels

@@ -1,4 +1,4 @@
-"""Rows grouped by class, so that a class is a range of positions."""
+"""This module groups rows by class, so that each class is a range of positions."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from metriclearn.distances._pair_list import starts_of
 
 
 class ClassRanges(NamedTuple):
-    """Class c holds the rows ``order[bounds[c]:bounds[c + 1]]``."""
+    """This orders the rows so that class c is ``order[bounds[c]:bounds[c + 1]]``."""
 
     order: Array
     bounds: Array
@@ -22,12 +22,15 @@ class ClassRanges(NamedTuple):
         return np.diff(self.bounds)
 
     def of_each_row(self) -> Array:
-        """For each position, the start and the end of its class."""
+        """Return the start and the end of the class at each position."""
         return np.repeat(np.column_stack([self.bounds[:-1], self.bounds[1:]]), self.sizes, axis=0)
 
 
 def group_by_class(codes: Array, order: Array | None = None) -> ClassRanges:
-    """Rows keep their ``order`` in a class. Classes follow their first rows, not their names."""
+    """Group the rows by class, keeping their ``order`` within each.
+
+    Classes are ordered by their first rows, so their names have no effect.
+    """
     order = np.arange(len(codes)) if order is None else order
     _, first_seen, inverse = np.unique(codes[order], return_index=True, return_inverse=True)
     ranks = np.argsort(np.argsort(first_seen))[inverse]
@@ -35,7 +38,7 @@ def group_by_class(codes: Array, order: Array | None = None) -> ClassRanges:
 
 
 def order_by_content(X: Samples) -> Array:
-    """An order of the rows that shuffling does not change, so ties always break the same way."""
+    """Order the rows by their values, so that ties break the same way after any shuffle."""
     return np.argsort(content_keys(X), kind="stable")
 
 

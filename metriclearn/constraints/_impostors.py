@@ -1,4 +1,4 @@
-"""Impostors: rows of other classes that come within the margin of a row's targets."""
+"""This module finds impostors: rows of other classes within the margin of a row's targets."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,13 +23,13 @@ class _Found(NamedTuple):
 
 
 def _ranges(starts: Array, counts: Array) -> Array:
-    """The concatenation of ``range(start, start + count)``."""
+    """Concatenate ``range(start, start + count)`` for each start and count."""
     ends = np.cumsum(counts)
     return np.arange(counts.sum()) + np.repeat(starts - ends + counts, counts)
 
 
 def farthest_target(targets: PairList, squared_distances: Array) -> Array:
-    """Each row's largest squared distance to a target, or -inf if it has none."""
+    """Return each row's largest squared distance to a target, or -inf if it has none."""
     has_targets = np.diff(targets.starts) > 0
     farthest = np.full(len(has_targets), -np.inf)
     farthest[has_targets] = np.maximum.reduceat(squared_distances, targets.starts[:-1][has_targets])
@@ -37,7 +37,7 @@ def farthest_target(targets: PairList, squared_distances: Array) -> Array:
 
 
 class ImpostorSearch:
-    """Lists each row's targets, followed by the rows of other classes within its squared radius."""
+    """This search lists each row's targets, and then the impostors within its squared radius."""
 
     def __init__(
         self,
@@ -112,9 +112,8 @@ class ImpostorSearch:
         spacing = len(self._radii) // len(self._anchors)
         for block in row_blocks(rows.stop - rows.start, block_size * spacing):
             batch = slice(rows.start + block.start, rows.start + block.stop)
-            anchors = self._anchors[
-                slice(*np.searchsorted(self._anchors, [batch.start, batch.stop]))
-            ]
+            first, last = np.searchsorted(self._anchors, [batch.start, batch.stop])
+            anchors = self._anchors[first:last]
             found = [self._search(anchors, capacity, None)[0]] if len(anchors) else []
             yield self._assemble(batch, found)
 
@@ -135,17 +134,25 @@ def impostors(
 
     Parameters
     ----------
-    X : array-like of shape (n_samples, n_features)
+    X : array-like or sparse matrix of shape (n_samples, n_features)
+        The samples.
     y : array-like of shape (n_samples,)
+        The class of each row.
     n_neighbors : int, default=3
+        The number of target neighbours of each row. The rows of a class that is too small get
+        fewer, with one warning.
     margin : float, default=1.0
-    matrix, n_jobs
-        As in :func:`metriclearn.distances.pairwise_distances`.
+        The margin, in squared distance.
+    matrix : array-like of shape (n_features, n_features), optional
+        A positive semidefinite M, for the distance sqrt((u - v)ᵀ M (u - v)). Defaults to the
+        Euclidean distance.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
 
     Returns
     -------
     ndarray of shape (m, 2)
-        Row and impostor, sorted by row.
+        The indices of a row and its impostor, sorted by row.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Constraints that join rows with their nearest rows of the same class and of other classes."""
+"""These constraints join each row with its nearest rows of its own class and of others."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Random pairs and triplets from class labels."""
+"""These functions draw random pairs and triplets from class labels."""
 
 from typing import Any
 
@@ -51,11 +51,12 @@ def pairs_from_labels(
     Parameters
     ----------
     y : array-like of shape (n_samples,)
-        Class labels.
+        The class of each row.
     n_pairs : int, optional
-        Pairs of each kind, or all of a kind where there are fewer.
-        Defaults to ten per row, but at least 20,000 and at most 200,000.
+        The number of pairs of each kind. Where fewer exist, all are returned. It defaults to ten
+        per row, but at least 20,000 and at most 200,000.
     random_state : int, RandomState or Generator, optional
+        The seed of the random draws.
 
     Returns
     -------
@@ -63,6 +64,7 @@ def pairs_from_labels(
         Row indices, with the similar pairs first. Each kind is shuffled, so that the folds of a
         cross-validation all hold every class.
     same : ndarray of bool, of shape (m,)
+        Whether the two rows of each pair are of one class.
 
     Examples
     --------
@@ -87,16 +89,17 @@ def triplets_from_labels(
     Parameters
     ----------
     y : array-like of shape (n_samples,)
-        Class labels.
+        The class of each row.
     n_triplets : int, optional
-        How many, or all where there are fewer.
-        Defaults to ten per row, but at least 20,000 and at most 200,000.
+        The number of triplets. Where fewer exist, all are returned. It defaults to ten per row, but
+        at least 20,000 and at most 200,000.
     random_state : int, RandomState or Generator, optional
+        The seed of the random draws.
 
     Returns
     -------
     ndarray of shape (m, 3)
-        Row indices: anchor, positive, negative. The triplets are shuffled.
+        The row indices of the anchor, the positive and the negative. The triplets are shuffled.
 
     Examples
     --------

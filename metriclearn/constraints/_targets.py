@@ -1,4 +1,4 @@
-"""Target neighbours: each row's nearest rows of its own class."""
+"""This module finds target neighbours, which are a row's nearest rows of its own class."""
 
 import warnings
 
@@ -31,7 +31,7 @@ def check_class_sizes(classes: ClassRanges, n_neighbors: int) -> None:
 
 
 def find_targets(X: Samples, classes: ClassRanges, n_neighbors: int, workers: Workers) -> PairList:
-    """The rows of X must be in ``classes.order``."""
+    """Find the target neighbours of every row of X, which must be in ``classes.order``."""
     counts = np.minimum(classes.sizes - 1, n_neighbors)
     starts = starts_of(np.repeat(counts, classes.sizes))
     targets = PairList(0, starts, np.empty(starts[-1], np.int32))
@@ -74,17 +74,23 @@ def target_neighbors(
     Parameters
     ----------
     X : array-like or sparse matrix of shape (n_samples, n_features)
+        The samples.
     y : array-like of shape (n_samples,)
+        The class of each row.
     n_neighbors : int, default=3
-        Targets per row. The rows of a smaller class get fewer, with one warning.
-    matrix, n_jobs
-        As in :func:`metriclearn.distances.pairwise_distances`.
+        The number of target neighbours of each row. The rows of a class that is too small get
+        fewer, with one warning.
+    matrix : array-like of shape (n_features, n_features), optional
+        A positive semidefinite M, for the distance sqrt((u - v)ᵀ M (u - v)). Defaults to the
+        Euclidean distance.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
 
     Returns
     -------
     ndarray of shape (m, 2)
-        Row and target, sorted by row and then by distance. If no class is too small,
-        ``pairs[:, 1].reshape(-1, n_neighbors)`` is the table of targets.
+        The indices of a row and its target, sorted by row and then by distance. If no class is too
+        small, ``pairs[:, 1].reshape(-1, n_neighbors)`` is the table of targets.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Distances and exact neighbours, Euclidean or under a matrix."""
+"""These functions compute distances and exact neighbours, Euclidean or under a matrix."""
 
 from metriclearn.distances._neighbors import nearest_neighbors
 from metriclearn.distances._pairwise import paired_distances, pairwise_distances

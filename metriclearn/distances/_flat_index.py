@@ -1,4 +1,4 @@
-"""References laid out for exact search at the speed of a float32 matrix product."""
+"""The flat index searches exactly, at the speed of a float32 matrix product."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ TILE_WIDTH = 256
 
 
 class Matches(NamedTuple):
-    """Row q holds ``counts[q]`` references and their squared distances, in no order."""
+    """This holds a search's results: ``counts[q]`` unordered references for each query q."""
 
     indices: Array
     distances: Array
@@ -34,7 +34,7 @@ def read_only(array: Array) -> Array:
 
 
 class FlatIndex:
-    """Rules references out by a lower bound on their distance, and measures the others exactly.
+    """This index rules references out by a lower bound, and measures the others exactly.
 
     The bound is the distance in the first ``n_leading`` columns, less the worst rounding error
     of ``dtype``. Both choices change only the speed, never the matches.
@@ -58,9 +58,8 @@ class FlatIndex:
         self._total_half_norm = 0.0
         for group in row_blocks(n_tiles, 8):
             rows = np.zeros(((group.stop - group.start) * width, self._n_leading + 1), self._dtype)
-            points, half_norms = self._standardise(
-                leading[group.start * width : group.stop * width]
-            )
+            members = leading[group.start * width : group.stop * width]
+            points, half_norms = self._standardise(members)
             rows[: len(points), :-1] = points
             rows[: len(points), -1] = -half_norms
             self._tiles[group] = rows.reshape(-1, width, rows.shape[1]).transpose(0, 2, 1)
@@ -73,12 +72,12 @@ class FlatIndex:
         return points, half_norms
 
     def resolves(self, squared_radius: float) -> bool:
-        """Whether rounding is small enough, at this radius, for the bound to rule much out."""
-        blur = 4 * self._rounding * self._total_half_norm / len(self.references)
-        return blur <= 0.2 * squared_radius * self._scale**2
+        """Tell whether the bound stays useful at this radius, despite rounding errors."""
+        error = 4 * self._rounding * self._total_half_norm / len(self.references)
+        return error <= 0.2 * squared_radius * self._scale**2
 
     def query_block(self, capacity: int) -> int:
-        """How many queries to search at once: enough for BLAS, few enough to end promptly."""
+        """Choose how many queries to search at once: enough for BLAS, few enough to interrupt."""
         n_rows, n_columns = self.references.shape
         by_memory = BLOCK_ENTRIES // max(capacity, n_columns)
         by_time = max(32, 10**10 // (n_rows * (self._n_leading + 16)))
@@ -120,10 +119,8 @@ def cheapest_bound(points: Array, radii: Array, skipped: Array) -> int:
     """
     n_rows, n_columns = points.shape
     sample = np.random.default_rng(0)
-    queries, references = (
-        sample.choice(np.flatnonzero(radii > 0), 384),
-        sample.integers(n_rows, size=384),
-    )
+    queries = sample.choice(np.flatnonzero(radii > 0), 384)
+    references = sample.integers(n_rows, size=384)
     counted = (references < skipped[queries, :1]) | (references >= skipped[queries, 1:])
     room = np.where(counted, radii[queries, None], -1.0)
     # Measuring one survivor takes about as long as this many multiplications by BLAS.

@@ -1,4 +1,4 @@
-"""Validation shared by the public distance functions."""
+"""This module validates the arguments of the public distance functions."""
 
 import numpy as np
 from numpy.typing import ArrayLike

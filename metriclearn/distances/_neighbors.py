@@ -1,4 +1,4 @@
-"""Exact nearest neighbours."""
+"""This module finds exact nearest neighbours among dense or sparse rows."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,7 +21,7 @@ def nearest_first(squares: Array, indices: Array, k: int) -> tuple[Array, Array]
 def _search_dense(
     references: Array, queries: Samples, k: int, skipped: Array, workers: Workers
 ) -> tuple[Array, Array]:
-    """Places that no reference fills have an infinite distance."""
+    """Search dense references, and give an infinite distance where fewer than k are found."""
     squares = np.empty((len(skipped), k))
     indices = np.empty((len(skipped), k), np.intp)
     flat_index = FlatIndex(references)
@@ -44,7 +44,10 @@ def _search_dense(
 def search_neighbors(
     references: Samples, queries: Samples, k: int, skipped: Array, workers: Workers
 ) -> tuple[Array, Array]:
-    """Squared distances and indices of the k nearest references outside ``range(*skipped[q])``."""
+    """Return the squared distances and indices of each query's k nearest references.
+
+    Query q ignores the references in ``range(*skipped[q])``.
+    """
     if not sparse.issparse(references):
         return _search_dense(references, queries, k, skipped, workers)
     squares, indices = np.empty((len(skipped), 0)), np.empty((len(skipped), 0), np.intp)
@@ -70,7 +73,7 @@ def search_neighbors(
 
 
 def own_rows(n_rows: int) -> Array:
-    """The ranges to skip so that no row is its own neighbour."""
+    """Return the ranges to skip so that no row is its own neighbour."""
     return np.arange(n_rows)[:, None] + np.array([0, 1])
 
 
@@ -82,23 +85,29 @@ def nearest_neighbors(
     matrix: ArrayLike | None = None,
     n_jobs: int | None = None,
 ) -> tuple[Array, Array]:
-    """Find each query's nearest rows of X, exactly, with no queries × rows array.
+    """Find each query's exact nearest rows of X, without holding all the distances.
 
     Parameters
     ----------
     X : array-like or sparse matrix of shape (n_samples, n_features)
         The rows to search.
     queries : array-like or sparse matrix of shape (n_queries, n_features), optional
-        Defaults to the rows of X, none of which is then its own neighbour.
+        The rows whose neighbours are wanted. They default to the rows of X, none of which is then
+        its own neighbour.
     n_neighbors : int, default=5
-    matrix, n_jobs
-        As in :func:`pairwise_distances`.
+        The number of neighbours of each query.
+    matrix : array-like of shape (n_features, n_features), optional
+        A positive semidefinite M, for the distance sqrt((u - v)ᵀ M (u - v)). Defaults to the
+        Euclidean distance.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
 
     Returns
     -------
     distances : ndarray of shape (n_queries, n_neighbors)
-        In rising order. Among equal distances the lower index comes first.
+        The distances in ascending order. Among equal distances the lower index comes first.
     indices : ndarray of shape (n_queries, n_neighbors)
+        The neighbours' rows in X.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Index pairs in the layout that the kernels read."""
+"""This module stores index pairs in the compressed layout that the kernels read."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ def starts_of(counts: Array) -> Array:
 
 
 class PairList(NamedTuple):
-    """Row ``first + r`` is paired with each of ``partners[starts[r]:starts[r + 1]]``."""
+    """This list pairs row ``first + r`` with each of ``partners[starts[r]:starts[r + 1]]``."""
 
     first: int
     starts: Array
@@ -32,7 +32,7 @@ class PairList(NamedTuple):
         return slice(self.first, self.first + len(self.starts) - 1)
 
     def span(self, rows: slice) -> slice:
-        """Where the pairs of these rows lie in ``partners``."""
+        """Return the slice of ``partners`` that belongs to these rows."""
         return slice(self.starts[rows.start - self.first], self.starts[rows.stop - self.first])
 
     def part(self, rows: slice) -> "PairList":

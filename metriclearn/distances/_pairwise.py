@@ -1,4 +1,4 @@
-"""Distances between all rows, or between matching rows."""
+"""These functions compute distances between all rows, or between matching rows."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,20 +23,22 @@ def pairwise_distances(
     Parameters
     ----------
     A : array-like or sparse matrix of shape (n_a, n_features)
+        The first set of rows.
     B : array-like or sparse matrix of shape (n_b, n_features), optional
-        Defaults to A. The result is then exactly symmetric, with a zero diagonal.
+        The second set. It defaults to A, and the result is then exactly symmetric, with a zero
+        diagonal.
     matrix : array-like of shape (n_features, n_features), optional
-        A positive semidefinite M, for the distance sqrt((u - v)ᵀ M (u - v)).
-        Defaults to the Euclidean distance.
+        A positive semidefinite M, for the distance sqrt((u - v)ᵀ M (u - v)). Defaults to the
+        Euclidean distance.
     squared : bool, default=False
-        Return squared distances.
+        Whether to return squared distances.
     n_jobs : int, optional
-        Threads. None takes as many as BLAS is allowed, and -1 takes every core.
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
 
     Returns
     -------
     ndarray of shape (n_a, n_b)
-        float32 if both inputs are, and float64 otherwise.
+        The distances, in float32 if both inputs are float32, and otherwise in float64.
 
     Examples
     --------
@@ -87,13 +89,22 @@ def paired_distances(
 
     Parameters
     ----------
-    A, B : array-like or sparse matrix of shape (n_pairs, n_features)
-    matrix, squared, n_jobs
-        As in :func:`pairwise_distances`.
+    A : array-like or sparse matrix of shape (n_pairs, n_features)
+        The first row of each pair.
+    B : array-like or sparse matrix of shape (n_pairs, n_features)
+        The second row of each pair.
+    matrix : array-like of shape (n_features, n_features), optional
+        A positive semidefinite M, for the distance sqrt((u - v)ᵀ M (u - v)). Defaults to the
+        Euclidean distance.
+    squared : bool, default=False
+        Whether to return squared distances.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
 
     Returns
     -------
     ndarray of shape (n_pairs,)
+        The distances, in float32 if both inputs are float32, and otherwise in float64.
 
     Examples
     --------
