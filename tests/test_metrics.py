@@ -65,8 +65,8 @@ def test_one_shot_accuracy_matches_its_expectation():
     X, y = small_problem(0, n_rows=12)
     D, chances = cdist(X, X), []
     for query, example in zip(*np.nonzero((y[:, None] == y) & (D > 0)), strict=True):
-        rivals = [np.mean(D[query, y == c] > D[query, example]) for c in {0, 1, 2} - {y[query]}]
-        chances.append(np.prod(rivals))
+        negatives = [np.mean(D[query, y == c] > D[query, example]) for c in {0, 1, 2} - {y[query]}]
+        chances.append(np.prod(negatives))
     assert metrics.one_shot_accuracy(X, y, 3) == pytest.approx(np.mean(chances), abs=0.03)
     assert metrics.one_shot_accuracy(0 * X, y, 3, n_trials=9) == pytest.approx(1 / 3)
 
@@ -107,3 +107,9 @@ def test_scorers_take_splits_by_identity():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["precision_at_1", "recall_at_k", "r_precision", "map_at_r"])
+def test_the_released_name_of_the_embeddings_still_works(name):
+    score, (X, y) = getattr(metrics, name), blobs()
+    assert score(encodings=X, y=y) == score(embeddings=X, y=y)

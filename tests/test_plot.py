@@ -70,3 +70,10 @@ def test_matches_are_the_nearest_images():
         list("q000"),
         list("q111"),
     ]
+
+
+def test_the_released_name_of_the_images_still_works():
+    display = plot.MatchesDisplay(pictures=[[np.eye(2)]], captions=[["query"]])
+    assert display.pictures is display.images
+    display.pictures = [[np.eye(3)]]
+    assert display.plot().ax_.images[0].get_array().shape == (3, 3)

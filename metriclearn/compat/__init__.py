@@ -1,6 +1,6 @@
-"""The public API of metric-learn 0.7.0: ``import metriclearn.compat as metric_learn``.
+"""This package offers the public API of metric-learn 0.7.0 on top of the native learners.
 
-Each class only translates to a native learner. ``docs/from_metric_learn.md`` lists the differences.
+Use it with ``import metriclearn.compat as metric_learn``. The manual lists the differences.
 """
 
 from metriclearn.compat._constraints import Constraints

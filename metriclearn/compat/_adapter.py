@@ -1,4 +1,4 @@
-"""metric-learn's ways to pass points and tuples, and to ask for distances."""
+"""The adapters accept points and tuples in metric-learn's formats."""
 
 import warnings
 from collections.abc import Callable
@@ -35,6 +35,8 @@ def fitting(fit: Callable[..., LinearLearner]) -> Callable[..., Any]:
 
 
 class Adapter(BaseEstimator):
+    """An adapter fits a native learner and answers with metric-learn's methods."""
+
     preprocessor: Any
     preprocessor_: Any
     components_: Array
@@ -47,7 +49,7 @@ class Adapter(BaseEstimator):
                 setattr(self, name, getattr(learner, name))
 
     def _renamed(self, old: str, new: str, given: Any = DEPRECATED) -> Any:
-        """The value of a parameter that may still be passed under its old name."""
+        """Return the value of a parameter that may still be passed under its old name."""
         if (value := getattr(self, old, given)) == DEPRECATED:
             return getattr(self, new)
         warnings.warn(f"{old} has been renamed to {new}.", FutureWarning, stacklevel=4)
@@ -63,7 +65,7 @@ class Adapter(BaseEstimator):
         return check_array(X, dtype=np.float64)
 
     def _tuples(self, tuples: Any, size: int) -> tuple[Array, Array]:
-        """The distinct points, and the tuples as indices into them."""
+        """Return the distinct points, and the tuples as indices into them."""
         given = np.asarray(tuples)
         holds_indices = given.ndim == 2 and self.preprocessor_ is not None
         if not (holds_indices or given.ndim == 3) or given.shape[1] != size or len(given) == 0:
@@ -95,7 +97,18 @@ class Adapter(BaseEstimator):
         return np.eye(X.shape[1])
 
     def transform(self, X: Any) -> Array:
-        """Map points, or their indices, to the learned space."""
+        """Map points to the learned space.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_components)
+            The embeddings.
+        """
         check_is_fitted(self, "components_")
         points = self._points(X)
         if points.shape[1] != self.components_.shape[1]:
@@ -106,28 +119,73 @@ class Adapter(BaseEstimator):
         return points @ self.components_.T
 
     def pair_distance(self, pairs: Any) -> Array:
-        """The learned distance within each pair."""
+        """Compute the learned distance within each pair.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (n_pairs, 2, n_features) or (n_pairs, 2)
+            The pairs of points, or of indices if there is a preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_pairs,)
+            The distances, not squared.
+        """
         return self._lengths(pairs, 2, (0, 1))[0]
 
     def pair_score(self, pairs: Any) -> Array:
-        """Minus :meth:`pair_distance`."""
+        """Compute a score that is higher for more similar pairs.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (n_pairs, 2, n_features) or (n_pairs, 2)
+            The pairs of points, or of indices if there is a preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_pairs,)
+            The negated distances.
+        """
         return -self.pair_distance(pairs)
 
     def score_pairs(self, pairs: Any) -> Array:
-        """The old name of :meth:`pair_distance`."""
+        """Call ``pair_distance`` by its former name, with a warning.
+
+        Parameters
+        ----------
+        pairs : array-like of shape (n_pairs, 2, n_features) or (n_pairs, 2)
+            The pairs of points, or of indices if there is a preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_pairs,)
+            The distances, not squared.
+        """
         warnings.warn("score_pairs has been renamed to pair_distance.", FutureWarning, stacklevel=2)
         return self.pair_distance(pairs)
 
     def get_metric(self) -> MahalanobisDistance:
-        """The learned distance, as ``f(u, v, squared=False)``."""
+        """Return the learned distance as a function of two points.
+
+        Returns
+        -------
+        callable
+            A function ``f(u, v, squared=False)`` that a later fit does not change.
+        """
         check_is_fitted(self, "components_")
         return MahalanobisDistance(self.components_.copy())
 
     def get_mahalanobis_matrix(self) -> Array:
-        """The matrix LᵀL."""
+        """Return the learned Mahalanobis matrix.
+
+        Returns
+        -------
+        ndarray of shape (n_features, n_features)
+            The matrix LᵀL.
+        """
         check_is_fitted(self, "components_")
         return self.components_.T @ self.components_
 
 
 class Transformer(TransformerMixin, Adapter):
-    """An adapter that fits points, and so has ``fit_transform``."""
+    """This adapter is fitted on points, and so has ``fit_transform``."""

@@ -1,4 +1,4 @@
-"""metric-learn's generator of constraints."""
+"""This module generates constraints from labels, with metric-learn's interface."""
 
 import warnings
 from typing import Any
@@ -17,7 +17,7 @@ from metriclearn.constraints._nearest import nearest_triplets
 
 
 def labelled_rows(y: Any) -> Array:
-    """Negative labels mean that the class is unknown."""
+    """Return the rows whose class is known, which a negative label says it is not."""
     labels = np.asarray(y)
     if labels.ndim != 1:
         raise ValueError(f"y should be a 1d array of labels, but its shape is {labels.shape}.")
@@ -33,7 +33,19 @@ def _newer(name: str, value: int, old_value: Any) -> int:
 
 
 class Constraints:
-    """Pairs, chunks and triplets from labels, of which the negative ones are unknown."""
+    """This class draws pairs, chunks and triplets from labels, with metric-learn's interface.
+
+    Parameters
+    ----------
+    partial_labels : array-like of shape (n_samples,)
+        The class of each point. A negative label means that it is unknown.
+
+    Examples
+    --------
+    >>> from metriclearn.compat import Constraints
+    >>> Constraints([0, 0, -1, 1]).chunks(n_chunks=1).tolist()
+    [0, 0, -1, -1]
+    """
 
     def __init__(self, partial_labels: ArrayLike) -> None:
         self.partial_labels = np.asarray(partial_labels)
@@ -49,16 +61,31 @@ class Constraints:
         random_state: Any = None,
         num_constraints: Any = DEPRECATED,
     ) -> tuple[Array, Array, Array, Array]:
-        """Return row indices a, b, c, d, where a and b are similar and c and d are not."""
+        """Draw distinct similar and dissimilar pairs.
+
+        Parameters
+        ----------
+        n_constraints : int
+            The number of pairs of each kind. Where fewer exist, all are returned with a warning.
+        same_length : bool, default=False
+            Whether to return equally many of both kinds even then.
+        random_state : int or RandomState, optional
+            The seed of the random draws.
+        num_constraints : int, default="deprecated"
+            The former name of ``n_constraints``.
+
+        Returns
+        -------
+        a, b, c, d : ndarray of int
+            Row indices, where ``a[i]`` and ``b[i]`` are similar and ``c[i]`` and ``d[i]`` are not.
+        """
         (rows, labels), count = self._known(), _newer("constraints", n_constraints, num_constraints)
         pairs, same = pairs_from_labels(labels, count, random_state=random_state)
         similar, dissimilar = rows[pairs[same]], rows[pairs[~same]]
         if (fewest := min(len(similar), len(dissimilar))) < count:
             warnings.warn(f"Only {fewest} pairs of one kind exist, not {count}.", stacklevel=2)
-        (a, b), (c, d) = (
-            kind[: fewest if same_length else None].T for kind in (similar, dissimilar)
-        )
-        return a, b, c, d
+        kept = slice(fewest if same_length else None)
+        return similar[kept, 0], similar[kept, 1], dissimilar[kept, 0], dissimilar[kept, 1]
 
     def chunks(
         self,
@@ -67,7 +94,24 @@ class Constraints:
         random_state: Any = None,
         num_chunks: Any = DEPRECATED,
     ) -> Array:
-        """Return a chunk number for each row, or -1. A chunk's rows are of one class."""
+        """Draw disjoint chunks, each of which holds points of one class.
+
+        Parameters
+        ----------
+        n_chunks : int, default=100
+            The number of chunks to draw.
+        chunk_size : int, default=2
+            The number of points in a chunk.
+        random_state : int or RandomState, optional
+            The seed of the random draws.
+        num_chunks : int, default="deprecated"
+            The former name of ``n_chunks``.
+
+        Returns
+        -------
+        ndarray of int, of shape (n_samples,)
+            The chunk of each point, or -1 for none.
+        """
         (rows, labels), count = self._known(), _newer("chunks", n_chunks, num_chunks)
         check_count("chunk_size", chunk_size)
         generator, possible = make_generator(random_state), []
@@ -84,7 +128,22 @@ class Constraints:
         return numbers
 
     def generate_knntriplets(self, X: ArrayLike, k_genuine: int, k_impostor: int) -> Array:
-        """Join each row's nearest rows of its class with its nearest rows of other classes."""
+        """Join each point's nearest points of its class with its nearest points of other classes.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features)
+            The points.
+        k_genuine : int
+            The number of nearest points of its own class that each point is joined with.
+        k_impostor : int
+            The number of nearest points of other classes that each point is joined with.
+
+        Returns
+        -------
+        ndarray of int, of shape (n_triplets, 3)
+            The row indices of the anchor, the positive and the negative.
+        """
         check_count("k_genuine", k_genuine)
         check_count("k_impostor", k_impostor)
         points, (rows, labels) = check_array(X, dtype=np.float64), self._known()
@@ -99,7 +158,7 @@ class Constraints:
 def default_constraints(
     y: Any, n_samples: int, n_constraints: int | None
 ) -> tuple[Constraints, int]:
-    """The count defaults to 20 times the squared number of classes."""
+    """Return a generator, and a count that defaults to 20 times the squared number of classes."""
     if np.shape(y) != (n_samples,):
         raise ValueError(f"y must hold one label for each of {n_samples} rows: {np.shape(y)}.")
     return Constraints(y), n_constraints or 20 * len(np.unique(y)) ** 2

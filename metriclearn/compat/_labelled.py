@@ -1,4 +1,4 @@
-"""The learners that fit points directly."""
+"""These adapters are fitted on points."""
 
 from typing import Any
 
@@ -13,18 +13,116 @@ from metriclearn.compat._constraints import default_constraints
 
 @estimator_parameters
 class Covariance(Transformer):
-    """metric-learn's ``Covariance``."""
+    """This learner takes the inverse covariance as its matrix, with metric-learn's interface.
+
+    Parameters
+    ----------
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+
+    References
+    ----------
+    Mahalanobis (1936). On the Generalised Distance in Statistics. Proceedings of the National
+    Institute of Sciences of India 2.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import Covariance
+    >>> X, y = load_iris(return_X_y=True)
+    >>> Covariance().fit_transform(X, y).shape
+    (150, 4)
+    """
 
     preprocessor: Any = None
 
     @fitting
     def fit(self, X: Any, y: Any = None) -> LinearLearner:
+        """Estimate the covariance of the points.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like, optional
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return linear.Covariance().fit(self._points(X))
 
 
 @estimator_parameters
 class LMNN(Transformer):
-    """metric-learn's ``LMNN``. Of the solver's parameters, only ``max_iter`` is used."""
+    """This learner solves the published LMNN problem, with metric-learn's interface.
+
+    Parameters
+    ----------
+    init : str or ndarray, default="auto"
+        Accepted for compatibility and not used.
+    n_neighbors : int, default=3
+        The number of target neighbours of each point.
+    min_iter : int, default=50
+        Accepted for compatibility and not used.
+    max_iter : int, default=1000
+        The largest number of iterations.
+    learn_rate : float, default=1e-07
+        Accepted for compatibility and not used.
+    regularization : float, default=0.5
+        The weight of the pull term, strictly between 0 and 1. The push term has the rest.
+    convergence_tol : float, default=0.001
+        Accepted for compatibility and not used.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    n_components : int, optional
+        The number of output dimensions. It defaults to the number of features.
+    random_state : int or RandomState, optional
+        Accepted for compatibility and not used.
+    k : int, default="deprecated"
+        The former name of ``n_neighbors``.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+    n_iter_ : int
+        The number of iterations that were run.
+
+    References
+    ----------
+    Weinberger and Saul (2009). Distance Metric Learning for Large Margin Nearest Neighbor
+    Classification. JMLR 10.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import LMNN
+    >>> X, y = load_iris(return_X_y=True)
+    >>> LMNN().fit_transform(X, y).shape
+    (150, 4)
+    """
 
     init: Any = "auto"
     n_neighbors: int = 3
@@ -41,6 +139,20 @@ class LMNN(Transformer):
 
     @fitting
     def fit(self, X: Any, y: Any) -> LinearLearner:
+        """Learn the metric from labelled points.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like of shape (n_samples,)
+            The class of each point.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         check_number("regularization", self.regularization, high=1)
         return linear.LMNN(
             self._renamed("k", "n_neighbors"),
@@ -66,7 +178,51 @@ def _fit_soft_neighbors(adapter: Any, kind: type, X: Any, y: Any) -> LinearLearn
 
 @estimator_parameters
 class NCA(Transformer):
-    """metric-learn's ``NCA``. An ``init`` other than "identity" or an array is the native start."""
+    """This learner runs neighbourhood components analysis, with metric-learn's interface.
+
+    Parameters
+    ----------
+    init : str or ndarray of shape (n_components, n_features), default="auto"
+        The first map: "identity", an array, or the native start for "auto", "pca", "lda" and
+        "random".
+    n_components : int, optional
+        The number of output dimensions. It defaults to the number of features.
+    max_iter : int, default=100
+        The largest number of iterations.
+    tol : float, optional
+        The relative gain of a step at which the solver stops. It defaults to the native learner's.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    random_state : int or RandomState, optional
+        Accepted for compatibility and not used.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+    n_iter_ : int
+        The number of iterations that were run.
+
+    References
+    ----------
+    Goldberger, Roweis, Hinton and Salakhutdinov (2004). Neighbourhood Components Analysis. NIPS.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import NCA
+    >>> X, y = load_iris(return_X_y=True)
+    >>> NCA().fit_transform(X, y).shape
+    (150, 4)
+    """
 
     init: Any = "auto"
     n_components: int | None = None
@@ -78,12 +234,70 @@ class NCA(Transformer):
 
     @fitting
     def fit(self, X: Any, y: Any) -> LinearLearner:
+        """Learn the metric from labelled points.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like of shape (n_samples,)
+            The class of each point.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return _fit_soft_neighbors(self, linear.NCA, X, y)
 
 
 @estimator_parameters
 class MLKR(Transformer):
-    """metric-learn's ``MLKR``. ``init`` is as for :class:`NCA`."""
+    """This learner fits a metric for kernel regression, with metric-learn's interface.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        The number of output dimensions. It defaults to the number of features.
+    init : str or ndarray of shape (n_components, n_features), default="auto"
+        The first map: "identity", an array, or the native start for "auto", "pca", "lda" and
+        "random".
+    tol : float, optional
+        The relative gain of a step at which the solver stops. It defaults to the native learner's.
+    max_iter : int, default=1000
+        The largest number of iterations.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    random_state : int or RandomState, optional
+        Accepted for compatibility and not used.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+    n_iter_ : int
+        The number of iterations that were run.
+
+    References
+    ----------
+    Weinberger and Tesauro (2007). Metric Learning for Kernel Regression. AISTATS.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import MLKR
+    >>> X, y = load_iris(return_X_y=True)
+    >>> MLKR().fit_transform(X, y).shape
+    (150, 4)
+    """
 
     n_components: int | None = None
     init: Any = "auto"
@@ -95,12 +309,62 @@ class MLKR(Transformer):
 
     @fitting
     def fit(self, X: Any, y: Any) -> LinearLearner:
+        """Learn the metric from points with numeric targets.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like of shape (n_samples,)
+            The target of each point.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return _fit_soft_neighbors(self, linear.MLKR, X, y)
 
 
 @estimator_parameters
 class LFDA(Transformer):
-    """metric-learn's ``LFDA``."""
+    """This learner runs local Fisher discriminant analysis, with metric-learn's interface.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        The number of output dimensions. It defaults to the number of features.
+    k : int, optional
+        The rank of the neighbour whose distance sets a point's local scale. It defaults to 7.
+    embedding_type : str, default="weighted"
+        How the eigenvectors are scaled: "weighted", "orthonormalized" or "plain".
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+
+    References
+    ----------
+    Sugiyama (2007). Dimensionality Reduction of Multimodal Labeled Data by Local Fisher
+    Discriminant Analysis. JMLR 8.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import LFDA
+    >>> X, y = load_iris(return_X_y=True)
+    >>> LFDA().fit_transform(X, y).shape
+    (150, 4)
+    """
 
     n_components: int | None = None
     k: int | None = None
@@ -109,6 +373,20 @@ class LFDA(Transformer):
 
     @fitting
     def fit(self, X: Any, y: Any) -> LinearLearner:
+        """Learn the metric from labelled points.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like of shape (n_samples,)
+            The class of each point.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return linear.LFDA(
             7 if self.k is None else self.k,
             embedding=self.embedding_type,
@@ -120,20 +398,104 @@ class LFDA(Transformer):
 
 @estimator_parameters
 class RCA(Transformer):
-    """metric-learn's ``RCA``."""
+    """This learner runs relevant component analysis on chunks, with metric-learn's interface.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        The number of output dimensions. It defaults to the number of features.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+
+    References
+    ----------
+    Bar-Hillel, Hertz, Shental and Weinshall (2005). Learning a Mahalanobis Metric from Equivalence
+    Constraints. JMLR 6.
+
+    Examples
+    --------
+    >>> from metriclearn.compat import RCA
+    >>> RCA().fit([[0, 0], [0, 1], [2, 0], [3, 0]], [0, 0, 1, 1]).components_.shape
+    (2, 2)
+    """
 
     n_components: int | None = None
     preprocessor: Any = None
 
     @fitting
     def fit(self, X: Any, chunks: Any) -> LinearLearner:
+        """Learn the metric from chunks, which are groups of points of one class.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        chunks : array-like of int, of shape (n_samples,)
+            The chunk of each point, or -1 for none.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         learner = linear.RCA(shrinkage=0, n_components=self.n_components)
         return learner.fit_chunks(self._points(X), chunks)
 
 
 @estimator_parameters
 class RCA_Supervised(Transformer):
-    """metric-learn's ``RCA_Supervised``."""
+    """This learner runs RCA on chunks that it draws from labels, as metric-learn's does.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        The number of output dimensions. It defaults to the number of features.
+    n_chunks : int, default=100
+        The number of chunks to draw.
+    chunk_size : int, default=2
+        The number of points in a chunk.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    random_state : int or RandomState, optional
+        The seed of the random draws.
+    num_chunks : int, default="deprecated"
+        The former name of ``n_chunks``.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+
+    References
+    ----------
+    Bar-Hillel, Hertz, Shental and Weinshall (2005). Learning a Mahalanobis Metric from Equivalence
+    Constraints. JMLR 6.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import RCA_Supervised
+    >>> X, y = load_iris(return_X_y=True)
+    >>> RCA_Supervised(n_chunks=30, random_state=0).fit_transform(X, y).shape
+    (150, 4)
+    """
 
     n_components: int | None = None
     n_chunks: int = 100
@@ -144,6 +506,20 @@ class RCA_Supervised(Transformer):
 
     @fitting
     def fit(self, X: Any, y: Any) -> LinearLearner:
+        """Learn the metric from random chunks of the labelled points.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like of shape (n_samples,)
+            The class of each point. A negative label means that it is unknown.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         points, count = self._points(X), self._renamed("num_chunks", "n_chunks")
         constraints, _ = default_constraints(y, len(points), None)
         chunks = constraints.chunks(count, self.chunk_size, self.random_state)

@@ -1,4 +1,4 @@
-"""The learners from triplets and quadruplets, and their twins that draw those from labels."""
+"""These adapters are fitted on triplets or quadruplets, given or drawn from labels."""
 
 from typing import Any
 
@@ -16,9 +16,8 @@ def _fit_lsml(adapter: Any, X: Array, quadruplets: Array, weights: Any) -> Linea
     weights = check_weights(weights, len(quadruplets))
     prior = adapter._prior(adapter.prior, X[np.unique(quadruplets)], adapter.random_state)
     shared = {name: getattr(adapter, name) for name in ("tol", "max_iter", "verbose")}
-    return linear.LSML(alpha=1, prior=prior, **shared).fit_quadruplets(
-        X, quadruplets, weights / weights.sum()
-    )
+    learner = linear.LSML(alpha=1, prior=prior, **shared)
+    return learner.fit_quadruplets(X, quadruplets, weights / weights.sum())
 
 
 def _fit_scml(adapter: Any, X: Array, triplets: Array) -> LinearLearner:
@@ -26,23 +25,60 @@ def _fit_scml(adapter: Any, X: Array, triplets: Array) -> LinearLearner:
         check_option("basis", adapter.basis, ("triplet_diffs", "lda"))
     names = ("beta", "n_basis", "max_iter", "verbose", "random_state")
     shared = {name: getattr(adapter, name) for name in names}
-    return linear.SCML(basis=None if is_named else adapter.basis, **shared).fit_triplets(
-        X, triplets
-    )
+    learner = linear.SCML(basis=None if is_named else adapter.basis, **shared)
+    return learner.fit_triplets(X, triplets)
 
 
 class _OnComparisons(Adapter):
     classes_ = np.array([-1, 1])
-    _size: int
-
-    def _decide(self, tuples: Any) -> Array:
-        near, far = self._lengths(tuples, self._size, (0, 1), (0, 2) if self._size == 3 else (2, 3))
-        return far - near
 
 
 @estimator_parameters
 class LSML(_OnComparisons):
-    """metric-learn's ``LSML``."""
+    """This learner runs least-squares metric learning on quadruplets, as metric-learn's does.
+
+    Parameters
+    ----------
+    tol : float, default=0.001
+        The relative duality gap at which the solver stops.
+    max_iter : int, default=1000
+        The largest number of iterations.
+    prior : str or ndarray of shape (n_features, n_features), default="identity"
+        The matrix to stay near: "identity", "covariance" (the inverse covariance of the points),
+        "random", or a positive definite array.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    random_state : int or RandomState, optional
+        The seed of the random draws.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+    n_iter_ : int
+        The number of iterations that were run.
+
+    References
+    ----------
+    Liu, Guo, Zhang, Jojic and Wang (2012). Metric Learning from Relative Comparisons by Minimizing
+    Squared Residual. ICDM.
+
+    Examples
+    --------
+    >>> from metriclearn.compat import LSML
+    >>> points = [[0, 0], [0, 1], [2, 0], [2, 1]]
+    >>> model = LSML(preprocessor=points).fit([[0, 1, 0, 2]])
+    >>> print(model.score([[0, 1, 0, 2]]))
+    1.0
+    """
 
     tol: float = 0.001
     max_iter: int = 1000
@@ -50,28 +86,124 @@ class LSML(_OnComparisons):
     verbose: bool = False
     preprocessor: Any = None
     random_state: Any = None
-    _size = 4
 
     @fitting
     def fit(self, quadruplets: Any, weights: Any = None) -> LinearLearner:
+        """Learn the metric from comparisons between two pairs.
+
+        Parameters
+        ----------
+        quadruplets : array-like of shape (n_quadruplets, 4, n_features) or (n_quadruplets, 4)
+            A nearer pair and then a farther pair, as indices if there is a preprocessor.
+        weights : array-like of shape (n_quadruplets,), optional
+            The weight of each quadruplet. By default they are equal.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return _fit_lsml(self, *self._tuples(quadruplets, 4), weights)
 
     def decision_function(self, quadruplets: Any) -> Array:
-        """The distance of the last two points, minus that of the first two."""
-        return self._decide(quadruplets)
+        """Compute how much nearer the first pair is than the second.
+
+        Parameters
+        ----------
+        quadruplets : array-like of shape (n_quadruplets, 4, n_features) or (n_quadruplets, 4)
+            A nearer pair and then a farther pair, as indices if there is a preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_quadruplets,)
+            The distance within the second pair minus that within the first.
+        """
+        return np.subtract(*self._lengths(quadruplets, 4, (2, 3), (0, 1)))
 
     def predict(self, quadruplets: Any) -> Array:
-        """The sign of :meth:`decision_function`."""
-        return np.sign(self._decide(quadruplets))
+        """Predict whether the first pair is the nearer one.
+
+        Parameters
+        ----------
+        quadruplets : array-like of shape (n_quadruplets, 4, n_features) or (n_quadruplets, 4)
+            A nearer pair and then a farther pair, as indices if there is a preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_quadruplets,)
+            The label +1 if it is, -1 if the second is, and 0 for a tie.
+        """
+        return np.sign(self.decision_function(quadruplets))
 
     def score(self, quadruplets: Any) -> float:
-        """The share that are in the right order. A tie counts half."""
+        """Compute the share of quadruplets that are in the right order.
+
+        Parameters
+        ----------
+        quadruplets : array-like of shape (n_quadruplets, 4, n_features) or (n_quadruplets, 4)
+            A nearer pair and then a farther pair, as indices if there is a preprocessor.
+
+        Returns
+        -------
+        float
+            The share, in which a tie counts half.
+        """
         return float(self.predict(quadruplets).mean() + 1) / 2
 
 
 @estimator_parameters
 class LSML_Supervised(Transformer):
-    """metric-learn's ``LSML_Supervised``."""
+    """This learner runs LSML on quadruplets that it draws from labels, as metric-learn's does.
+
+    Parameters
+    ----------
+    tol : float, default=0.001
+        The relative duality gap at which the solver stops.
+    max_iter : int, default=1000
+        The largest number of iterations.
+    prior : str or ndarray of shape (n_features, n_features), default="identity"
+        The matrix to stay near: "identity", "covariance" (the inverse covariance of the points),
+        "random", or a positive definite array.
+    n_constraints : int, optional
+        The number of similar pairs, and of dissimilar pairs, to draw. It defaults to 20 times the
+        squared number of classes.
+    weights : array-like of shape (n_quadruplets,), optional
+        The weight of each quadruplet. By default they are equal.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    random_state : int or RandomState, optional
+        The seed of the random draws.
+    num_constraints : int, default="deprecated"
+        The former name of ``n_constraints``.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+    n_iter_ : int
+        The number of iterations that were run.
+
+    References
+    ----------
+    Liu, Guo, Zhang, Jojic and Wang (2012). Metric Learning from Relative Comparisons by Minimizing
+    Squared Residual. ICDM.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import LSML_Supervised
+    >>> X, y = load_iris(return_X_y=True)
+    >>> LSML_Supervised(random_state=0).fit_transform(X, y).shape
+    (150, 4)
+    """
 
     tol: float = 0.001
     max_iter: int = 1000
@@ -85,6 +217,20 @@ class LSML_Supervised(Transformer):
 
     @fitting
     def fit(self, X: Any, y: Any) -> LinearLearner:
+        """Learn the metric from random quadruplets of the labelled points.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like of shape (n_samples,)
+            The class of each point. A negative label means that it is unknown.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         points, count = self._points(X), self._renamed("num_constraints", "n_constraints")
         constraints, count = default_constraints(y, len(points), count)
         columns = constraints.positive_negative_pairs(count, True, self.random_state)
@@ -93,7 +239,56 @@ class LSML_Supervised(Transformer):
 
 @estimator_parameters
 class SCML(_OnComparisons):
-    """metric-learn's ``SCML``. ``gamma``, ``output_iter`` and ``batch_size`` are unused."""
+    """This learner runs sparse compositional metric learning on triplets, as metric-learn's does.
+
+    Parameters
+    ----------
+    beta : float, default=1e-05
+        The weight of the L1 penalty on the weights of the basis.
+    basis : str or array-like of shape (n_basis, n_features), default="triplet_diffs"
+        The directions to combine. "triplet_diffs" and "lda" both mean the native basis.
+    n_basis : int, optional
+        The number of directions to generate. It defaults to the native learner's.
+    gamma : float, default=0.005
+        Accepted for compatibility and not used.
+    max_iter : int, default=10000
+        The largest number of iterations.
+    output_iter : int, default=500
+        Accepted for compatibility and not used.
+    batch_size : int, default=10
+        Accepted for compatibility and not used.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    random_state : int or RandomState, optional
+        The seed of the random draws.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+    n_iter_ : int
+        The number of iterations that were run.
+
+    References
+    ----------
+    Shi, Bellet and Sha (2014). Sparse Compositional Metric Learning. AAAI.
+
+    Examples
+    --------
+    >>> from metriclearn.compat import SCML
+    >>> points = [[0, 0], [0, 1], [2, 0], [2, 1]]
+    >>> model = SCML(preprocessor=points).fit([[0, 1, 2], [3, 2, 1]])
+    >>> print(model.score([[0, 1, 2], [3, 2, 1]]))
+    1.0
+    """
 
     beta: float = 1e-5
     basis: Any = "triplet_diffs"
@@ -105,28 +300,129 @@ class SCML(_OnComparisons):
     verbose: bool = False
     preprocessor: Any = None
     random_state: Any = None
-    _size = 3
 
     @fitting
     def fit(self, triplets: Any) -> LinearLearner:
+        """Learn the metric from triplets.
+
+        Parameters
+        ----------
+        triplets : array-like of shape (n_triplets, 3, n_features) or (n_triplets, 3)
+            An anchor, a nearer point and a farther point, or their indices if there is a
+            preprocessor.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         return _fit_scml(self, *self._tuples(triplets, 3))
 
     def decision_function(self, triplets: Any) -> Array:
-        """The first point's distance to the third, minus its distance to the second."""
-        return self._decide(triplets)
+        """Compute how much nearer the second point is to the anchor than the third.
+
+        Parameters
+        ----------
+        triplets : array-like of shape (n_triplets, 3, n_features) or (n_triplets, 3)
+            An anchor, a nearer point and a farther point, or their indices if there is a
+            preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_triplets,)
+            The anchor's distance to the third point minus its distance to the second.
+        """
+        return np.subtract(*self._lengths(triplets, 3, (0, 2), (0, 1)))
 
     def predict(self, triplets: Any) -> Array:
-        """+1 where the second point is strictly the nearer, and otherwise -1."""
-        return np.where(self._decide(triplets) > 0, 1, -1)
+        """Predict whether the second point is nearer to the anchor than the third.
+
+        Parameters
+        ----------
+        triplets : array-like of shape (n_triplets, 3, n_features) or (n_triplets, 3)
+            An anchor, a nearer point and a farther point, or their indices if there is a
+            preprocessor.
+
+        Returns
+        -------
+        ndarray of shape (n_triplets,)
+            The label +1 if it is strictly nearer, and otherwise -1.
+        """
+        return np.where(self.decision_function(triplets) > 0, 1, -1)
 
     def score(self, triplets: Any) -> float:
-        """The share that are in the right order."""
-        return float(np.mean(self._decide(triplets) > 0))
+        """Compute the share of triplets that are in the right order.
+
+        Parameters
+        ----------
+        triplets : array-like of shape (n_triplets, 3, n_features) or (n_triplets, 3)
+            An anchor, a nearer point and a farther point, or their indices if there is a
+            preprocessor.
+
+        Returns
+        -------
+        float
+            The share, in which a tie counts as wrong.
+        """
+        return float(np.mean(self.decision_function(triplets) > 0))
 
 
 @estimator_parameters
 class SCML_Supervised(Transformer):
-    """metric-learn's ``SCML_Supervised``. Parameters are unused as for :class:`SCML`."""
+    """This learner runs SCML on triplets of nearest neighbours, as metric-learn's does.
+
+    Parameters
+    ----------
+    k_genuine : int, default=3
+        The number of nearest points of its own class that each point is joined with.
+    k_impostor : int, default=10
+        The number of nearest points of other classes that each point is joined with.
+    beta : float, default=1e-05
+        The weight of the L1 penalty on the weights of the basis.
+    basis : str or array-like of shape (n_basis, n_features), default="lda"
+        The directions to combine. "triplet_diffs" and "lda" both mean the native basis.
+    n_basis : int, optional
+        The number of directions to generate. It defaults to the native learner's.
+    gamma : float, default=0.005
+        Accepted for compatibility and not used.
+    max_iter : int, default=10000
+        The largest number of iterations.
+    output_iter : int, default=500
+        Accepted for compatibility and not used.
+    batch_size : int, default=10
+        Accepted for compatibility and not used.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    preprocessor : array-like or callable, optional
+        The points, or a function from indices to points, so that methods can take indices.
+    random_state : int or RandomState, optional
+        The seed of the random draws.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The learned linear map L.
+    learner_ : LinearLearner
+        The fitted native learner.
+    preprocessor_ : ndarray, callable or None
+        The validated ``preprocessor``.
+    n_features_in_ : int
+        The number of features seen in the fit.
+    n_iter_ : int
+        The number of iterations that were run.
+
+    References
+    ----------
+    Shi, Bellet and Sha (2014). Sparse Compositional Metric Learning. AAAI.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from metriclearn.compat import SCML_Supervised
+    >>> X, y = load_iris(return_X_y=True)
+    >>> SCML_Supervised(random_state=0).fit_transform(X, y).shape[0]
+    150
+    """
 
     k_genuine: int = 3
     k_impostor: int = 10
@@ -143,6 +439,20 @@ class SCML_Supervised(Transformer):
 
     @fitting
     def fit(self, X: Any, y: Any) -> LinearLearner:
+        """Learn the metric from the nearest neighbours of the labelled points.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_features) or (n_samples,)
+            The points, or their indices if there is a preprocessor.
+        y : array-like of shape (n_samples,)
+            The class of each point. A negative label means that it is unknown.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
         points = self._points(X)
         constraints, _ = default_constraints(y, len(points), None)
         triplets = constraints.generate_knntriplets(points, self.k_genuine, self.k_impostor)

@@ -1,4 +1,4 @@
-"""Scores for encodings and for verification, in bounded memory."""
+"""These functions score embeddings and verification decisions, in bounded memory."""
 
 from metriclearn.metrics._retrieval import map_at_r, precision_at_1, r_precision, recall_at_k
 from metriclearn.metrics._scorers import scorer

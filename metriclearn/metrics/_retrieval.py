@@ -1,10 +1,11 @@
-"""Scores of the ranking that each query gives the references."""
+"""These scores judge how each query ranks the references."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._aliases import keyword_aliases
 from metriclearn._linalg import dense
 from metriclearn._threads import row_blocks, start_workers
 from metriclearn._typing import Array
@@ -17,17 +18,32 @@ from metriclearn.distances._neighbors import nearest_first, own_rows
 References = tuple[ArrayLike, ArrayLike] | None
 
 
+def _any_hit(hits: Array, r: Array) -> Array:
+    return hits.max(axis=1)
+
+
+def _precision(hits: Array, r: Array) -> Array:
+    return hits.sum(axis=1) / r
+
+
+def _average_precision(hits: Array, r: Array) -> Array:
+    return (hits * hits.cumsum(axis=1)) @ (1 / np.arange(1, hits.shape[1] + 1)) / r
+
+
 def _mean_over_queries(
     score: Callable[[Array, Array], Array],
     depth: int | None,
-    encodings: ArrayLike,
+    embeddings: ArrayLike,
     y: ArrayLike,
     references: References,
     n_jobs: int | None,
 ) -> float:
-    """``score`` gets each query's hits down to ``depth``, or else down to R, and R itself."""
+    """Average ``score(hits, R)`` over the queries that have R > 0 references of their class.
+
+    The hits are those among the ``depth`` nearest references, or among the R nearest.
+    """
     others = None if references is None else references[0]
-    queries, searched = map(dense, check_operands(encodings, others, None)[:2])
+    queries, searched = map(dense, check_operands(embeddings, others, None)[:2])
     classes, codes = read_labels(y, len(queries))
     labels, skipped = codes, own_rows(len(queries))
     if references is not None:
@@ -55,26 +71,36 @@ def _mean_over_queries(
         return sum(workers.map(add_up, blocks)) / len(counted)
 
 
+@keyword_aliases(encodings="embeddings")
 def recall_at_k(
-    encodings: ArrayLike,
+    embeddings: ArrayLike,
     y: ArrayLike,
     k: int = 5,
     *,
     references: References = None,
     n_jobs: int | None = None,
 ) -> float:
-    """The share of queries that have a row of their class among their k nearest references.
+    """Compute the share of queries with a row of their class among the k nearest references.
 
     Queries with no reference of their class are left out. Ties go to the lower index.
 
     Parameters
     ----------
-    encodings : array-like of shape (n_queries, n_components)
+    embeddings : array-like of shape (n_queries, n_components)
+        The embeddings of the queries.
     y : array-like of shape (n_queries,)
+        The class of each query.
     k : int, default=5
-    references : (encodings, labels), optional
-        By default, each query searches the other queries.
+        The number of nearest references to look at.
+    references : tuple of (embeddings, labels), optional
+        The references to search. By default, each query searches the other queries.
     n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
+
+    Returns
+    -------
+    float
+        The score, from 0 to 1. Higher is better.
 
     Examples
     --------
@@ -83,37 +109,110 @@ def recall_at_k(
     0.75
     """
     check_count("k", k)
-    return _mean_over_queries(lambda hits, _: hits.max(axis=1), k, encodings, y, references, n_jobs)
+    return _mean_over_queries(_any_hit, k, embeddings, y, references, n_jobs)
 
 
+@keyword_aliases(encodings="embeddings")
 def precision_at_1(
-    encodings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
+    embeddings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
 ) -> float:
-    """The share of queries whose nearest reference is of their class: :func:`recall_at_k` at 1."""
-    return recall_at_k(encodings, y, 1, references=references, n_jobs=n_jobs)
+    """Compute the share of queries whose nearest reference is of their class.
+
+    Queries with no reference of their class are left out. Ties go to the lower index.
+
+    Parameters
+    ----------
+    embeddings : array-like of shape (n_queries, n_components)
+        The embeddings of the queries.
+    y : array-like of shape (n_queries,)
+        The class of each query.
+    references : tuple of (embeddings, labels), optional
+        The references to search. By default, each query searches the other queries.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
+
+    Returns
+    -------
+    float
+        The score, from 0 to 1. Higher is better.
+
+    Examples
+    --------
+    >>> from metriclearn.metrics import precision_at_1
+    >>> precision_at_1([[0], [2], [3], [9]], ["a", "a", "b", "b"])
+    0.5
+    """
+    return recall_at_k(embeddings, y, 1, references=references, n_jobs=n_jobs)
 
 
+@keyword_aliases(encodings="embeddings")
 def r_precision(
-    encodings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
+    embeddings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
 ) -> float:
-    """The mean of (hits among the R nearest) / R, where R references are of the query's class.
+    """Compute the mean precision among the R nearest references.
 
-    The arguments are those of :func:`recall_at_k`.
+    R is the number of references of the query's class. Queries with no reference of their class are
+    left out. Ties go to the lower index.
+
+    Parameters
+    ----------
+    embeddings : array-like of shape (n_queries, n_components)
+        The embeddings of the queries.
+    y : array-like of shape (n_queries,)
+        The class of each query.
+    references : tuple of (embeddings, labels), optional
+        The references to search. By default, each query searches the other queries.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
+
+    Returns
+    -------
+    float
+        The score, from 0 to 1. Higher is better.
+
+    Examples
+    --------
+    >>> from metriclearn.metrics import r_precision
+    >>> r_precision([[0], [2], [3], [9]], ["a", "a", "b", "b"])
+    0.5
     """
-    return _mean_over_queries(
-        lambda hits, r: hits.sum(axis=1) / r, None, encodings, y, references, n_jobs
-    )
+    return _mean_over_queries(_precision, None, embeddings, y, references, n_jobs)
 
 
+@keyword_aliases(encodings="embeddings")
 def map_at_r(
-    encodings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
+    embeddings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
 ) -> float:
-    """The mean of Σ (hits among the i nearest) / (i R), over the ranks i ≤ R that are hits.
+    """Compute the mean average precision among the R nearest references.
 
-    R references are of the query's class. The arguments are those of :func:`recall_at_k`.
+    R is the number of references of the query's class. A query scores the sum of (hits among the i
+    nearest) / (i R) over the ranks i ≤ R that are hits. Queries with no reference of their class
+    are left out. Ties go to the lower index.
+
+    Parameters
+    ----------
+    embeddings : array-like of shape (n_queries, n_components)
+        The embeddings of the queries.
+    y : array-like of shape (n_queries,)
+        The class of each query.
+    references : tuple of (embeddings, labels), optional
+        The references to search. By default, each query searches the other queries.
+    n_jobs : int, optional
+        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core.
+
+    Returns
+    -------
+    float
+        The score, from 0 to 1. Higher is better.
+
+    References
+    ----------
+    Musgrave, Belongie and Lim (2020). A Metric Learning Reality Check. ECCV.
+
+    Examples
+    --------
+    >>> from metriclearn.metrics import map_at_r
+    >>> map_at_r([[0], [2], [3], [9]], ["a", "a", "b", "b"])
+    0.5
     """
-
-    def average_precision(hits: Array, r: Array) -> Array:
-        return (hits * hits.cumsum(axis=1)) @ (1 / np.arange(1, hits.shape[1] + 1)) / r
-
-    return _mean_over_queries(average_precision, None, encodings, y, references, n_jobs)
+    return _mean_over_queries(_average_precision, None, embeddings, y, references, n_jobs)

@@ -1,4 +1,4 @@
-"""The scores in the form that ``GridSearchCV`` takes."""
+"""This module wraps the scores as scikit-learn scorers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -36,12 +36,12 @@ def _score(name: str, options: dict[str, Any], estimator: Any, X: Any, y: ArrayL
         return sign * score(y, -estimator.decision_function(X), **options)
     if isinstance(estimator, Pipeline) and not hasattr(estimator, "transform"):
         estimator = estimator[:-1]
-    encodings = np.asarray(estimator.transform(X))
+    embeddings = np.asarray(estimator.transform(X))
     if on_pairs:
         pairs, same = pairs_from_labels(y, random_state=0)
-        return sign * score(same, pair_lengths(encodings, pairs), **options)
+        return sign * score(same, pair_lengths(embeddings, pairs), **options)
     truth = triplets_from_labels(y, random_state=0) if score is triplet_accuracy else y
-    return score(encodings, truth, **options)
+    return score(embeddings, truth, **options)
 
 
 def scorer(name: str, **options: Any) -> Callable[..., float]:
@@ -54,10 +54,24 @@ def scorer(name: str, **options: Any) -> Callable[..., float]:
     Parameters
     ----------
     name : str
-        The name of a score in this module. Use "neg_equal_error_rate" for that rate, since higher
-        must be better.
-    **options
-        Passed to the score, such as ``k`` or ``false_accept_rate``.
+        The name of a score in this module. The equal error rate is named "neg_equal_error_rate",
+        since higher must be better.
+    **options : dict
+        Arguments for the score, such as ``k`` or ``false_accept_rate``.
+
+    Returns
+    -------
+    callable
+        A function ``f(estimator, X, y)`` that returns a float.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from sklearn.model_selection import cross_val_score
+    >>> from metriclearn import RCA, metrics
+    >>> X, y = load_wine(return_X_y=True)
+    >>> print(cross_val_score(RCA(), X, y, scoring=metrics.scorer("map_at_r")).mean() > 0.7)
+    True
     """
     check_option("name", name, _SCORES)
     signature(_SCORES[name]).bind(None, None, **options)  # a wrong option fails now, and only once

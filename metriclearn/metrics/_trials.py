@@ -1,4 +1,4 @@
-"""Scores from listed or random trials."""
+"""These scores count the successes in listed or random trials."""
 
 from typing import Any
 
@@ -6,52 +6,82 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
+from metriclearn._aliases import keyword_aliases
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, check_indices, encode_labels, make_generator
 from metriclearn.constraints._classes import group_by_class
 from metriclearn.distances._scatter import pair_lengths
 
 
-def triplet_accuracy(encodings: ArrayLike, triplets: ArrayLike) -> float:
-    """The share of triplets whose positive is strictly nearer to the anchor than the negative.
+@keyword_aliases(encodings="embeddings")
+def triplet_accuracy(embeddings: ArrayLike, triplets: ArrayLike) -> float:
+    """Compute the share of triplets whose anchor is strictly nearer the positive than the negative.
 
     Parameters
     ----------
-    encodings : array-like of shape (n_samples, n_components)
+    embeddings : array-like of shape (n_samples, n_components)
+        The embeddings of the samples.
     triplets : array-like of int, of shape (m, 3)
-        Row indices: anchor, positive, negative.
+        The row indices of the anchor, the positive and the negative.
+
+    Returns
+    -------
+    float
+        The score, from 0 to 1. Higher is better.
+
+    Examples
+    --------
+    >>> from metriclearn.metrics import triplet_accuracy
+    >>> triplet_accuracy([[0], [1], [5]], [[0, 1, 2], [0, 2, 1]])
+    0.5
     """
-    points = check_array(encodings, dtype=np.float64)
+    points = check_array(embeddings, dtype=np.float64)
     listed = check_indices("triplets", triplets, 3, len(points))
-    return float(
-        np.mean(pair_lengths(points, listed[:, :2]) < pair_lengths(points, listed[:, ::2]))
-    )
+    to_positive, to_negative = (pair_lengths(points, listed[:, [0, side]]) for side in (1, 2))
+    return float(np.mean(to_positive < to_negative))
 
 
+@keyword_aliases(encodings="embeddings")
 def one_shot_accuracy(
-    encodings: ArrayLike,
+    embeddings: ArrayLike,
     y: ArrayLike,
     n_way: int = 5,
     *,
     n_trials: int = 2000,
     random_state: Any = 0,
 ) -> float:
-    """The share of trials in which a query is nearest to the one example of its class.
+    """Compute the share of trials in which a query is nearest to the one example of its class.
 
     A trial draws ``n_way`` classes and one example of each, and another row of the first class as
     the query. A tie among t examples counts as 1 / t.
 
     Parameters
     ----------
-    encodings : array-like of shape (n_samples, n_components)
+    embeddings : array-like of shape (n_samples, n_components)
+        The embeddings of the samples.
     y : array-like of shape (n_samples,)
+        The class of each row.
     n_way : int, default=5
+        The number of classes in each trial.
     n_trials : int, default=2000
+        The number of random trials.
     random_state : int, RandomState or Generator, default=0
+        The seed of the random draws.
+
+    Returns
+    -------
+    float
+        The score, from 0 to 1. Higher is better.
+
+    Examples
+    --------
+    >>> from metriclearn.metrics import one_shot_accuracy
+    >>> one_shot_accuracy([[0], [1], [8], [9]], ["a", "a", "b", "b"], n_way=2, n_trials=20)
+    1.0
     """
     check_count("n_way", n_way)
     check_count("n_trials", n_trials)
-    points, generator = check_array(encodings, dtype=np.float64), make_generator(random_state)
+    points, generator = check_array(embeddings, dtype=np.float64), make_generator(random_state)
     classes = group_by_class(encode_labels(y, len(points))[1])
     sizes, total = classes.sizes, 0.0
     if not 2 <= n_way <= len(sizes) or sizes.max() < 2:

@@ -1,4 +1,4 @@
-"""Displays in the style of scikit-learn's. Each keeps its ``figure_`` and its ``ax_``."""
+"""These displays plot a fitted learner, in the style of scikit-learn's displays."""
 
 from metriclearn._optional import require
 

@@ -1,4 +1,4 @@
-"""The course of a fit."""
+"""This display plots the progress of a fit."""
 
 from itertools import groupby
 from typing import Any, Self
@@ -12,14 +12,30 @@ from metriclearn.verification._models import steps_of
 
 
 class ConvergenceDisplay(Display):
-    """The objective and the duality gap, or a network's loss and validation score.
+    """This display plots the objective and duality gap, or a network's loss and validation score.
 
     Parameters
     ----------
     history : list of dict
         A learner's ``history_``.
     tol : float, optional
-        Drawn across the gap.
+        The tolerance, which is drawn as a line across the duality gap.
+
+    Attributes
+    ----------
+    figure_ : matplotlib Figure
+        The figure that holds the plot.
+    ax_ : matplotlib Axes or ndarray of Axes
+        One axes for each quantity that was recorded.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from metriclearn import LMNN, plot
+    >>> X, y = load_wine(return_X_y=True)
+    >>> display = plot.ConvergenceDisplay.from_estimator(LMNN().fit(X, y))
+    >>> [axes.get_ylabel() for axes in display.ax_]
+    ['objective', 'duality gap']
     """
 
     def __init__(self, history: list[dict[str, float]], tol: float | None = None) -> None:
@@ -27,13 +43,38 @@ class ConvergenceDisplay(Display):
 
     @classmethod
     def from_estimator(cls, model: Any, *, ax: Any = None) -> Self:
-        """Plot a fitted learner, on one axes for each quantity that it recorded."""
+        """Plot the history of a fitted iterative learner.
+
+        Parameters
+        ----------
+        model : estimator
+            A fitted learner, or a Pipeline that ends in one.
+        ax : Axes or array-like of Axes, optional
+            One axes for each quantity that was recorded. By default a new figure is made.
+
+        Returns
+        -------
+        ConvergenceDisplay
+            The display, already drawn.
+        """
         check_is_fitted(learner := steps_of(model)[-1])
         if not hasattr(learner, "history_"):
             raise ValueError(f"{type(learner).__name__} has a closed form, and so no history.")
         return cls(learner.history_, getattr(learner, "tol", None)).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:
+        """Draw the display.
+
+        Parameters
+        ----------
+        ax : Axes or array-like of Axes, optional
+            One axes for each quantity that was recorded. By default a new figure is made.
+
+        Returns
+        -------
+        self
+            The display, with its ``figure_`` and ``ax_``.
+        """
         step = "epoch" if "epoch" in self.history[0] else "iteration"
         names = ("objective", "duality_gap", "loss", "validation_score")
         shown = [name for name in names if np.isfinite(self.history[-1].get(name, np.nan))]

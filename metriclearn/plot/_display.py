@@ -1,4 +1,4 @@
-"""What the displays share."""
+"""This module holds the base class of the displays."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Samples before and after learning."""
+"""This display plots the samples before and after learning."""
 
 from typing import Any, Self
 
@@ -17,14 +17,14 @@ from metriclearn.verification._models import embed
 MOST_CLASSES_IN_LEGEND = 12
 
 
-def _plane(rows: Any) -> Array:
+def _project_2d(rows: Any) -> Array:
     if min(rows.shape) > 2:
         return np.asarray(PCA(2, random_state=0).fit_transform(rows))
     return np.pad(dense(rows)[:, :2], [(0, 0), (0, max(0, 2 - rows.shape[1]))])
 
 
 def _raw_rows(X: SamplesLike) -> Any:
-    """Numbers as flat rows, or None for samples such as strings and files."""
+    """Return numeric samples as flat rows, and None for others such as strings and files."""
     if sparse.issparse(X):
         return X.tocsr()
     is_listed = isinstance(X, list | tuple) and len({np.shape(sample) for sample in X}) == 1
@@ -33,13 +33,31 @@ def _raw_rows(X: SamplesLike) -> Any:
 
 
 class EmbeddingDisplay(Display):
-    """The two principal components of the samples, before and after the learned map.
+    """This display plots two principal components of the samples, before and after learning.
 
     Parameters
     ----------
     before : ndarray of shape (n_samples, 2) or None
+        The positions before learning, or None to leave that panel out.
     after : ndarray of shape (n_samples, 2)
+        The positions after learning.
     y : array-like of shape (n_samples,)
+        The class of each sample, which sets its colour.
+
+    Attributes
+    ----------
+    figure_ : matplotlib Figure
+        The figure that holds the plot.
+    ax_ : matplotlib Axes or ndarray of Axes
+        The axes of each panel.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from metriclearn import RCA, plot
+    >>> X, y = load_wine(return_X_y=True)
+    >>> plot.EmbeddingDisplay.from_estimator(RCA().fit(X, y), X, y).after.shape
+    (178, 2)
     """
 
     def __init__(self, before: Array | None, after: Array, y: ArrayLike) -> None:
@@ -47,19 +65,50 @@ class EmbeddingDisplay(Display):
 
     @classmethod
     def from_estimator(cls, model: Any, X: SamplesLike, y: ArrayLike, *, ax: Any = None) -> Self:
-        """Plot a fitted model. Strings and files have no "before", and take one axes, not two."""
-        after, rows = _plane(embed(model, X)), _raw_rows(X)
-        return cls(None if rows is None else _plane(rows), after, y).plot(ax)
+        """Plot samples under a fitted model.
+
+        Samples that are not numbers, such as strings and files, have no "before" panel.
+
+        Parameters
+        ----------
+        model : estimator
+            A fitted learner, or a Pipeline that ends in one.
+        X : samples
+            The samples, in a form that the model transforms.
+        y : array-like of shape (n_samples,)
+            The class of each sample, which sets its colour.
+        ax : Axes or array-like of Axes, optional
+            Two axes, or one where there is no "before". By default a new figure is made.
+
+        Returns
+        -------
+        EmbeddingDisplay
+            The display, already drawn.
+        """
+        after, rows = _project_2d(embed(model, X)), _raw_rows(X)
+        return cls(None if rows is None else _project_2d(rows), after, y).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:
+        """Draw the display.
+
+        Parameters
+        ----------
+        ax : Axes or array-like of Axes, optional
+            Two axes, or one where there is no "before". By default a new figure is made.
+
+        Returns
+        -------
+        self
+            The display, with its ``figure_`` and ``ax_``.
+        """
         classes, codes = read_labels(self.y, len(self.after))
-        planes = {"Before learning": self.before, "After learning": self.after}
-        shown = {title: plane for title, plane in planes.items() if plane is not None}
+        projections = {"Before learning": self.before, "After learning": self.after}
+        shown = {title: points for title, points in projections.items() if points is not None}
         axes = self._use_axes(ax, (1, len(shown)), (4 * len(shown) + 0.8, 3.6))
         palette = colormaps["tab10" if len(classes) <= 10 else "tab20"]
         colours = palette(codes % palette.N)
-        for panel, (title, plane) in zip(axes, shown.items(), strict=True):
-            panel.scatter(*plane.T, c=colours, s=14, alpha=0.8, linewidths=0)
+        for panel, (title, points) in zip(axes, shown.items(), strict=True):
+            panel.scatter(*points.T, c=colours, s=14, alpha=0.8, linewidths=0)
             panel.set(title=title, xticks=[], yticks=[], xlabel="component 1", ylabel="component 2")
         if len(classes) <= MOST_CLASSES_IN_LEGEND:
             for code, name in enumerate(classes):

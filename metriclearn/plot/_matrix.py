@@ -1,4 +1,4 @@
-"""The learned matrix and its spectrum."""
+"""This display plots the learned matrix and its spectrum."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -15,12 +15,29 @@ MOST_NAMES = 40
 
 
 class MatrixDisplay(Display):
-    """A Mahalanobis matrix as a heat map, beside its eigenvalues.
+    """This display plots a Mahalanobis matrix as a heat map, beside its eigenvalues.
 
     Parameters
     ----------
     matrix : ndarray of shape (n_features, n_features)
+        The matrix.
     feature_names : sequence of str, optional
+        The names of its rows and columns.
+
+    Attributes
+    ----------
+    figure_ : matplotlib Figure
+        The figure that holds the plot.
+    ax_ : ndarray of two matplotlib Axes
+        The axes of the heat map and of the spectrum.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> from metriclearn import RCA, plot
+    >>> X, y = load_wine(return_X_y=True)
+    >>> plot.MatrixDisplay.from_estimator(RCA().fit(X, y), X).matrix.shape
+    (13, 13)
     """
 
     def __init__(self, matrix: Array, feature_names: Sequence[str] | None = None) -> None:
@@ -35,10 +52,24 @@ class MatrixDisplay(Display):
         feature_names: Sequence[str] | None = None,
         ax: Any = None,
     ) -> Self:
-        """Plot a fitted linear learner, or the one that ends a Pipeline, on two axes.
+        """Plot the matrix of a fitted linear learner.
 
-        With X, the matrix is shown for features of unit variance, so that units do not hide
-        which features count.
+        Parameters
+        ----------
+        model : estimator
+            A fitted learner, or a Pipeline that ends in one.
+        X : array-like of shape (n_samples, n_features), optional
+            Samples. If given, the matrix is shown for features of unit variance, so that their
+            units do not hide which of them count.
+        feature_names : sequence of str, optional
+            The names of the learner's features. They default to those seen in the fit.
+        ax : array-like of two Axes, optional
+            The axes of the heat map and of the spectrum. By default a new figure is made.
+
+        Returns
+        -------
+        MatrixDisplay
+            The display, already drawn.
         """
         *earlier, learner = steps_of(model)
         if not hasattr(learner, "get_mahalanobis_matrix"):
@@ -57,6 +88,18 @@ class MatrixDisplay(Display):
         return cls(matrix, names).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:
+        """Draw the display.
+
+        Parameters
+        ----------
+        ax : array-like of two Axes, optional
+            The axes of the heat map and of the spectrum. By default a new figure is made.
+
+        Returns
+        -------
+        self
+            The display, with its ``figure_`` and ``ax_``.
+        """
         names, size = self.feature_names, len(self.matrix)
         if names is not None and len(names) != size:
             raise ValueError(f"The matrix has {size} features, but there are {len(names)} names.")

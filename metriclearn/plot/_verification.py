@@ -1,4 +1,4 @@
-"""Same and different distances."""
+"""This display plots the distances of similar and dissimilar pairs."""
 
 from typing import Any, Self
 
@@ -12,13 +12,32 @@ from metriclearn.verification.pair_classifier import PairClassifier
 
 
 class VerificationDisplay(Display):
-    """Histograms of the two kinds of pair, with the threshold and its error rates.
+    """This display plots histograms of similar and dissimilar pairs, with a threshold's errors.
 
     Parameters
     ----------
-    same, distances : array-like of shape (n_pairs,)
+    same : array-like of shape (n_pairs,)
+        Whether each pair is similar, as booleans, 0 and 1, or -1 and +1.
+    distances : array-like of shape (n_pairs,)
+        The distance within each pair.
     threshold : float, optional
+        The largest distance that is accepted as similar.
     quantity : str, default="distance"
+        The label of the horizontal axis.
+
+    Attributes
+    ----------
+    figure_ : matplotlib Figure
+        The figure that holds the plot.
+    ax_ : matplotlib Axes
+        The axes of the histograms.
+
+    Examples
+    --------
+    >>> from metriclearn import plot
+    >>> display = plot.VerificationDisplay([1, 1, 0, 0], [0.2, 0.6, 0.7, 0.9], threshold=0.5)
+    >>> display.plot().ax_.get_legend().texts[0].get_text()
+    'same (50.0% rejected)'
     """
 
     def __init__(
@@ -35,13 +54,42 @@ class VerificationDisplay(Display):
     def from_estimator(
         cls, classifier: PairClassifier, pairs: Any, y: ArrayLike, *, ax: Any = None
     ) -> Self:
-        """Plot a fitted ``PairClassifier`` on pairs of shape (m, 2, ...)."""
+        """Plot the distances that a fitted ``PairClassifier`` gives to labelled pairs.
+
+        Parameters
+        ----------
+        classifier : PairClassifier
+            The fitted classifier.
+        pairs : array-like of shape (n_pairs, 2, ...)
+            The two samples of each pair.
+        y : array-like of shape (n_pairs,)
+            Whether each pair is similar, as booleans, 0 and 1, or -1 and +1.
+        ax : Axes, optional
+            The axes to draw on. By default a new figure is made.
+
+        Returns
+        -------
+        VerificationDisplay
+            The display, already drawn.
+        """
         distances = classifier.pair_distances(pairs)
         has_head = hasattr(steps_of(classifier.learner_)[-1], "score_embeddings")
         quantity = "negated log-odds" if has_head else "distance"
         return cls(y, distances, classifier.threshold_, quantity).plot(ax)
 
     def plot(self, ax: Any = None) -> Self:
+        """Draw the display.
+
+        Parameters
+        ----------
+        ax : Axes, optional
+            The axes to draw on. By default a new figure is made.
+
+        Returns
+        -------
+        self
+            The display, with its ``figure_`` and ``ax_``.
+        """
         distances = np.asarray(self.distances)
         same = check_pair_labels(self.same, len(distances))
         (panel,) = self._use_axes(ax, (1, 1), (5.5, 3.5))
