@@ -1,4 +1,4 @@
-"""The jobs for networks: what each trains on, and how its encodings are scored."""
+"""The jobs for networks: what each trains on, and how its embeddings are scored."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Job(NamedTuple):
-    """A contestant fits ``X`` and ``y``, and returns the encodings of each entry of ``asked``."""
+    """A contestant fits ``X`` and ``y``, and returns the embeddings of each entry of ``asked``."""
 
     problem: dict[str, Any]
     score: Callable[..., float]
 
 
-def pictures(arrays: dict[str, np.ndarray], key: str = "X") -> np.ndarray:
+def images(arrays: dict[str, np.ndarray], key: str = "X") -> np.ndarray:
     return arrays[key].reshape(-1, *arrays["image_shape"])
 
 
@@ -32,18 +32,18 @@ def omniglot(data: DataSets) -> Job:
         tables = map(euclidean_distances, np.split(queries, 20), np.split(supports, 20))
         return 100 * np.mean([table.argmin(axis=1) for table in tables] == runs["y"])
 
-    problem = {"X": pictures(arrays)[fitted], "y": arrays["y"][fitted]}
-    return Job(problem | {"asked": [pictures(runs), pictures(runs, "X_support")]}, score)
+    problem = {"X": images(arrays)[fitted], "y": arrays["y"][fitted]}
+    return Job(problem | {"asked": [images(runs), images(runs, "X_support")]}, score)
 
 
 def yale_b(data: DataSets) -> Job:
     arrays = data.arrays("yaleb_faces")
-    X, y, fitted = pictures(arrays), arrays["y"], arrays["y"] < 28
+    X, y, fitted = images(arrays), arrays["y"], arrays["y"] < 28
 
-    def score(encodings: np.ndarray) -> float:
-        first, second = np.triu_indices(len(encodings), 1)
+    def score(embeddings: np.ndarray) -> float:
+        first, second = np.triu_indices(len(embeddings), 1)
         differ = y[~fitted][first] != y[~fitted][second]
-        return 100 * roc_auc_score(differ, euclidean_distances(encodings)[first, second])
+        return 100 * roc_auc_score(differ, euclidean_distances(embeddings)[first, second])
 
     return Job({"X": X[fitted], "y": y[fitted], "asked": [X[~fitted]]}, score)
 
@@ -51,7 +51,7 @@ def yale_b(data: DataSets) -> Job:
 def lfw(data: DataSets) -> Job:
     """Each tenth of the test pairs is judged by the best threshold for the other nine."""
     arrays = data.arrays("lfw_crop")
-    X, y, pairs = pictures(arrays), arrays["y"], arrays["dev_test_pairs"]
+    X, y, pairs = images(arrays), arrays["y"], arrays["dev_test_pairs"]
     fitted = ~np.isin(y, y[pairs])
 
     def score(first: np.ndarray, second: np.ndarray) -> float:
@@ -93,7 +93,7 @@ def splice(data: DataSets) -> Job:
 
 def cufs(data: DataSets) -> Job:
     arrays = data.arrays("cufs_sketch")
-    sketches, photos, held = pictures(arrays, "X_sketch"), pictures(arrays), arrays["is_test"]
+    sketches, photos, held = images(arrays, "X_sketch"), images(arrays), arrays["is_test"]
 
     def score(queries: np.ndarray, gallery: np.ndarray) -> float:
         nearest = euclidean_distances(queries, gallery).argmin(axis=1)

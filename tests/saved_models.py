@@ -13,7 +13,7 @@ from tests.support import LEARNERS, build
 Y = np.arange(24) % 3
 X = np.sin(np.arange(96).reshape(24, 4) ** 2) + Y[:, None] * [2, 0, -1, 0]
 FRAME = pd.DataFrame(X, columns=list("abcd"))
-PICTURES = np.sin(np.arange(24 * 64).reshape(24, 8, 8) ** 2) + np.eye(8)[Y][:, None]
+IMAGES = np.sin(np.arange(24 * 64).reshape(24, 8, 8) ** 2) + np.eye(8)[Y][:, None]
 TEXTS = [f"{['card', 'pin', 'ключ'][label]} {row}" for row, label in enumerate(Y)]
 INDICES = np.column_stack(np.triu_indices(24, 1))
 SAME = np.equal(*Y[INDICES.T])
@@ -51,8 +51,8 @@ MODELS = {
         FRAME,
     ),
     "head": (frozen_head, X[INDICES[:9]]),
-    "cnn": (lambda: ml.Siamese(**TINY).fit(PICTURES, Y), PICTURES),
-    "flat": (lambda: ml.Siamese("linear", **TINY).fit(PICTURES, Y), PICTURES),
+    "cnn": (lambda: ml.Siamese(**TINY).fit(IMAGES, Y), IMAGES),
+    "flat": (lambda: ml.Siamese("linear", **TINY).fit(IMAGES, Y), IMAGES),
     "text": (lambda: ml.Siamese(**TINY).fit(TEXTS, Y), TEXTS),
     "sequence": (lambda: ml.Siamese("sequence", **TINY).fit(TEXTS, Y), TEXTS),
     "towers": (lambda: ml.CrossDomainSiamese(shared=True, **TINY).fit(X, X * 2, Y), X),

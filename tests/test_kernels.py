@@ -52,10 +52,10 @@ def test_hinge_kernel_matches_a_literal_loop(seed, width):
             for impostor in range(starts[row] + n_targets[row], starts[row + 1]):
                 z = 0.7 + distances[target] - distances[impostor]
                 if abs(z) < width / 2:
-                    rounded, slope = (z + width / 2) ** 2 / (2 * width), z / width + 0.5
+                    smoothed, slope = (z + width / 2) ** 2 / (2 * width), z / width + 0.5
                 else:
-                    rounded, slope = max(z, 0), float(z > 0)
-                expected += max(z, 0), rounded, slope
+                    smoothed, slope = max(z, 0), float(z > 0)
+                expected += max(z, 0), smoothed, slope
                 expected_weights[target] += slope
                 expected_weights[impostor] -= slope
     weights = np.full(starts[-1], np.nan)

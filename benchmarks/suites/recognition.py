@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from benchmarks.data import DataSets
-from benchmarks.jobs import pictures
+from benchmarks.jobs import images
 from benchmarks.report import megabytes, rounded, table
 from benchmarks.runner import run
 from metriclearn import LMNN, Gallery, PairClassifier, Siamese, metrics
@@ -19,7 +19,7 @@ RATES = (0.01, 0.1)
 
 
 def _one_draw(embeddings: np.ndarray, y: np.ndarray, seed: int) -> list[float]:
-    """A third of the people are enrolled by one picture, a third calibrate and a third intrude."""
+    """A third of the people are enrolled by one image, a third calibrate and a third intrude."""
     generator = np.random.default_rng(seed)
     members, helpers, strangers = (
         np.isin(y, third) for third in np.array_split(generator.permutation(np.unique(y)), 3)
@@ -53,7 +53,7 @@ def false_accepts(data: DataSets) -> str:
     rows = []
     for name in ("orl_faces", "yaleb_faces", "lfw_crop"):
         arrays = data.arrays(name)
-        X, y = pictures(arrays), arrays["y"]
+        X, y = images(arrays), arrays["y"]
         is_seen = y % 2 == 0
         if name == "lfw_crop":
             is_seen = (y % 4 > 0) | (np.bincount(y)[y] > 20)
