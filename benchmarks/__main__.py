@@ -11,7 +11,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(lmnn.lmnn_speed, lmnn.lmnn_large, lmnn.lmnn_memory, lmnn.lmnn_rules),
-        *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy),
+        *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy, accuracy.further_accuracy),
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
         cluster.dask,

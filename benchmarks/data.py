@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn import datasets
 from sklearn.decomposition import PCA
 from sklearn.model_selection import StratifiedShuffleSplit, train_test_split
@@ -55,6 +56,13 @@ class DataSets:
         is_test = np.arange(len(X)) >= len(X) - n_test
         return {"X": X, "y": np.unique(labels, return_inverse=True)[1], "is_test": is_test}
 
+    def table(self, name: str) -> tuple[pd.DataFrame, pd.Series]:
+        """Read the features and the last column of ``tables/name.csv.gz`` in the folder."""
+        if not self._folder:
+            raise SystemExit(f"Pass a folder with tables/{name}.csv.gz as --data.")
+        frame = pd.read_csv(self._folder / "tables" / f"{name}.csv.gz")
+        return frame.iloc[:, :-1], frame.iloc[:, -1]
+
     def full_size(self, name: str) -> Split:
         """A problem whose target neighbours have no ties, so that its optimum is one number."""
         arrays = self.arrays(name)
@@ -68,6 +76,10 @@ class DataSets:
 
     def small_splits(self, name: str) -> list[Split]:
         """Unscaled 70/30 splits of at most 2,500 rows and 100 principal components."""
+        return [split for split, _ in self.small_splits_with_rows(name)]
+
+    def small_splits_with_rows(self, name: str) -> list[tuple[Split, np.ndarray]]:
+        """Return each of the small splits with the numbers of its test rows."""
         arrays = self.arrays(name)
         n_rows = len(arrays["y"])
         rows = np.random.RandomState(0).permutation(n_rows)[:2500] if n_rows > 2500 else slice(None)
@@ -78,7 +90,7 @@ class DataSets:
             parts = [X[fitted], X[held]]
             if X.shape[1] > 100:
                 parts = list(map(PCA(100, random_state=0).fit(parts[0]).transform, parts))
-            splits.append(Split(*parts, y[fitted], y[held]))
+            splits.append((Split(*parts, y[fitted], y[held]), held))
         return splits
 
 

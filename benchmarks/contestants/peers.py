@@ -12,8 +12,9 @@ from benchmarks.contestants import Fit, Problem
 Watch = Callable[[np.ndarray], None]
 
 
-def metric_learn_lmnn(watch: Watch = lambda L: None) -> Fit:
+def metric_learn_lmnn(watch: Watch = lambda L: None, scale: bool = False) -> Fit:
     from metric_learn import LMNN
+    from sklearn.preprocessing import StandardScaler
 
     class Watched(LMNN):
         def _loss_grad(self, X: np.ndarray, L: np.ndarray, *others: Any) -> Any:
@@ -23,9 +24,12 @@ def metric_learn_lmnn(watch: Watch = lambda L: None) -> Fit:
                 watch(L)
             return outcome
 
-    return lambda problem: {
-        "L": Watched(n_neighbors=3, random_state=0).fit(problem["X"], problem["y"]).components_
-    }
+    def fit(problem: Problem) -> dict[str, Any]:
+        scales = StandardScaler().fit(problem["X"]).scale_ if scale else 1
+        model = Watched(n_neighbors=3, random_state=0).fit(problem["X"] / scales, problem["y"])
+        return {"L": model.components_ / scales}
+
+    return fit
 
 
 def metric_learn_mmc() -> Fit:
