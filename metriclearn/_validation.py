@@ -1,8 +1,9 @@
-"""This module checks parameters, labels and constraints, with errors that name the cause."""
+"""This module checks parameters, data and constraints, with errors that name the cause."""
 
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
@@ -66,21 +67,78 @@ def unchanged_on_error(estimator: object) -> Iterator[None]:
         raise
 
 
-def _is_missing(label: Any) -> bool:
+def _is_missing(value: Any) -> bool:
     try:
-        return label is None or bool(label != label)
+        return value is None or value is np.ma.masked or bool(value != value)
     except TypeError:  # pandas.NA refuses to be a truth value
         return True
+    except ValueError:  # so does an array
+        return False
+
+
+def _needs_unwrapping(values: Any) -> bool:
+    return isinstance(values, np.ma.MaskedArray) or hasattr(type(values), "requires_grad")
+
+
+def unwrap(values: Any) -> Any:
+    """Convert the containers that ``np.asarray`` misreads, and return any other as it is.
+
+    A torch tensor becomes an array, whatever its device, precision or gradient. A masked entry
+    becomes NaN, or None if it is no number. The Decimal columns of a polars frame become floats.
+    """
+    if isinstance(values, list | tuple) and any(map(_needs_unwrapping, values)):
+        return (list if isinstance(values, list) else tuple)(map(unwrap, values))
+    if isinstance(values, np.ma.MaskedArray):
+        if not np.ma.is_masked(values):
+            return values.data
+        if values.dtype.kind in "biuf":
+            return np.where(values.mask, np.nan, values.data)
+        return np.where(values.mask, np.array(None), values.data.astype(object))
+    if _needs_unwrapping(values):
+        is_short_float = values.is_floating_point() and values.element_size() < 4
+        return (values.float() if is_short_float else values).to_dense().numpy(force=True)
+    if hasattr(type(values), "get_columns"):
+        return values.cast({dtype: float for dtype in values.dtypes if dtype.is_decimal()})
+    return values
+
+
+def check_complete(values: Any, name: str = "X") -> Any:
+    """Unwrap numeric input, and refuse the missing values that are spelled other than NaN.
+
+    ``check_array`` drops a mask, reads NaT as a number and fails obscurely on ``pandas.NA``. The
+    result is meant for ``check_array`` or ``validate_data``, so a frame stays a frame.
+    """
+    was_masked = isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)
+    values = unwrap(values)
+    if isinstance(values, list | tuple):
+        values = np.asarray(values)
+    if hasattr(type(values), "isna"):
+        dtypes = values.dtypes if values.ndim == 2 else [values.dtype]
+        missing = np.asarray(any(dtype.kind in "ObmM" for dtype in dtypes) and values.isna())
+    elif isinstance(values, np.ndarray) and values.dtype == object:
+        missing = np.vectorize(_is_missing, otypes=[bool])(values)
+    elif isinstance(values, np.ndarray) and (was_masked or values.dtype.kind in "mM"):
+        missing = np.isnan(values)
+    else:
+        return values
+    if missing.any():
+        raise ValueError(
+            f"{name} has a missing value (masked, None, NA, NaT or NaN) at position "
+            f"{np.argwhere(missing)[0].tolist()}. Drop those rows, or fill them in, for example "
+            "with SimpleImputer."
+        )
+    return values
 
 
 def read_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Array, Array]:
     """Return the sorted classes, and each row's position among them."""
     if y is None:
         raise ValueError("Fitting requires y to be passed, but the target y is None.")
-    labels = np.asarray(y)
-    if labels.dtype.kind in "US" and isinstance(y, list | tuple):
-        # NumPy turns a NaN among strings into the string "nan".
-        labels = np.asarray(y, dtype=object) if any(map(_is_missing, y)) else labels
+    labels = np.asarray(y := unwrap(y))
+    if labels.dtype.kind in "USf" and isinstance(y, list | tuple):
+        # A common type can merge labels: NumPy turns 1 into "1", and NaN into "nan".
+        exact = np.asarray(y, dtype=object)
+        labels = labels if labels.tolist() == exact.tolist() else exact
     if labels.ndim == 0 or labels.size != len(labels):
         raise ValueError(
             f"y should be a 1d array with one class label per row, but its shape is "
@@ -96,12 +154,17 @@ def read_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Arra
     else:
         has_missing = labels.dtype.kind in "fmM" and not np.isfinite(labels).all()
     if has_missing:
-        raise ValueError("y contains missing labels (NaN, inf or None). Drop or label those rows.")
+        raise ValueError(
+            "y contains missing labels (masked, None, NA, NaN or inf). Drop or label those rows."
+        )
     try:
         classes, codes = np.unique(labels, return_inverse=True)
     except TypeError as error:
-        raise ValueError("y mixes kinds of label. Use only strings or only numbers.") from error
-    if any(isinstance(label, float | np.floating) and label % 1 for label in classes):
+        kinds = " and ".join(sorted({type(label).__name__ for label in labels}))
+        raise ValueError(
+            f"y mixes kinds of label: {kinds}. Use only strings or only numbers."
+        ) from error
+    if any(isinstance(c, float | np.floating | Decimal) and float(c) % 1 for c in classes):
         raise ValueError("Unknown label type: y is continuous. Pass class labels, or bin it.")
     return classes, codes
 
@@ -117,7 +180,7 @@ def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Ar
 
 def check_indices(name: str, indices: ArrayLike, n_columns: int, n_samples: int) -> Array:
     """Validate a table of row indices, since the compiled loops do not check bounds."""
-    array = np.asarray(indices)
+    array = np.asarray(check_complete(indices, name))
     if array.ndim != 2 or array.shape[1] != n_columns or len(array) == 0:
         raise ValueError(
             f"{name} must be row indices into X, of shape (m, {n_columns}) with m >= 1, "
@@ -138,7 +201,7 @@ def check_indices(name: str, indices: ArrayLike, n_columns: int, n_samples: int)
 
 def check_pair_labels(same: ArrayLike, n_pairs: int, name: str = "same") -> Array:
     """Turn booleans, 0/1 or -1/+1 into booleans."""
-    labels = np.asarray(same)
+    labels = np.asarray(check_complete(same, name))
     if labels.shape != (n_pairs,):
         raise ValueError(f"{name} must hold a label for each of {n_pairs} pairs: {labels.shape}.")
     is_similar = labels == 1
@@ -152,7 +215,7 @@ def check_weights(sample_weight: ArrayLike | None, n_constraints: int) -> Array:
     """Return one finite, non-negative weight for each constraint, by default 1."""
     if sample_weight is None:
         return np.ones(n_constraints)
-    weights = np.asarray(sample_weight, dtype=np.float64)
+    weights = np.asarray(check_complete(sample_weight, "sample_weight"), dtype=np.float64)
     if weights.shape != (n_constraints,):
         raise ValueError(
             f"sample_weight must hold one weight for each of {n_constraints} constraints, "

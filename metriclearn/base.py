@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from metriclearn import distances
 from metriclearn._linalg import dense
 from metriclearn._typing import Array, Samples, SamplesLike
-from metriclearn._validation import check_count, check_flag, check_number
+from metriclearn._validation import check_complete, check_count, check_flag, check_number
 from metriclearn.solvers.solution import History, Solution
 
 # Sparse input with no more entries than this is faster to treat as dense.
@@ -128,7 +128,8 @@ def _is_lazy(X: SamplesLike) -> bool:
 
 
 def _map_block(rows: Samples, components: Array) -> Array:
-    return check_array(rows, accept_sparse="csr", ensure_min_samples=0) @ components.T
+    rows = check_array(check_complete(rows), accept_sparse="csr", ensure_min_samples=0)
+    return rows @ components.T
 
 
 class LinearLearner(MetricLearner):
@@ -143,6 +144,7 @@ class LinearLearner(MetricLearner):
     def _validate_training_samples(self, X: SamplesLike) -> tuple[Samples, int]:
         """Return the samples in float64, and the number of components to learn."""
         check_count("n_components", self.n_components, allow_none=True)
+        X = check_complete(X)
         X = validate_data(
             self, X, accept_sparse="csr", dtype=np.float64, order="C", ensure_min_samples=2
         )
@@ -170,7 +172,9 @@ class LinearLearner(MetricLearner):
             shape = X.chunks[0], (len(self.components_),)
             whole_rows, meta = X.rechunk({1: -1}), np.empty((0, 0))
             return whole_rows.map_blocks(_map_block, self.components_, chunks=shape, meta=meta)
-        X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
+        X = validate_data(
+            self, check_complete(X), accept_sparse="csr", dtype=np.float64, reset=False
+        )
         return X @ self.components_.T
 
     @property

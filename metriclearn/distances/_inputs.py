@@ -7,10 +7,11 @@ from sklearn.utils import check_array
 
 from metriclearn._linalg import psd_factor
 from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import check_complete
 
 
 def _factor(matrix: ArrayLike, n_features: int) -> Array:
-    square = check_array(matrix, dtype=np.float64, input_name="matrix")
+    square = check_array(check_complete(matrix, "matrix"), dtype=np.float64, input_name="matrix")
     if square.shape != (n_features, n_features):
         raise ValueError(
             f"matrix must have shape ({n_features}, {n_features}), not {square.shape}. "
@@ -33,7 +34,7 @@ def check_operands(
 
     Where ``second`` is None, both are the same object.
     """
-    given = [first] if second is None else [first, second]
+    given = map(check_complete, [first] if second is None else [first, second])
     sets = [
         check_array(rows, accept_sparse="csr", dtype=[np.float64, np.float32]) for rows in given
     ]

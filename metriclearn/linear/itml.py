@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import validate_data
 
 from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import check_number
+from metriclearn._validation import check_complete, check_number
 from metriclearn.base import estimator_parameters
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
@@ -176,7 +176,7 @@ class ITML(PairLearner):
     @contextmanager
     def _updating(self, X: SamplesLike) -> Iterator[None]:
         if hasattr(self, "components_"):
-            validate_data(self, X, accept_sparse="csr", reset=False)
+            validate_data(self, check_complete(X), accept_sparse="csr", reset=False)
             if self._whole_matrix is None:
                 raise ValueError(
                     f"Updates need at most {MOST_DIMENSIONS:,} features. Use PCA first."

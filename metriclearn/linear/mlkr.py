@@ -8,7 +8,7 @@ from sklearn.utils import check_X_y
 
 from metriclearn._linalg import content_keys, take_rows
 from metriclearn._typing import SamplesLike
-from metriclearn._validation import unchanged_on_error
+from metriclearn._validation import check_complete, unchanged_on_error
 from metriclearn.linear._fit_context import open_context
 from metriclearn.linear._soft_neighbors import SoftNeighborLearner
 
@@ -105,7 +105,9 @@ class MLKR(SoftNeighborLearner):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
-            X, y = check_X_y(X, y, accept_sparse="csr", y_numeric=True, estimator=self)
+            X, y = check_X_y(
+                X, check_complete(y, "y"), accept_sparse="csr", y_numeric=True, estimator=self
+            )
             target = np.asarray(y)
             if target.dtype.kind not in "biuf" or (target == target[0]).all():
                 raise ValueError(

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 
-from metriclearn._validation import check_option
+from metriclearn._validation import check_option, unwrap
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
 from metriclearn.distances._scatter import pair_lengths
 from metriclearn.metrics._retrieval import map_at_r, precision_at_1, r_precision, recall_at_k
@@ -36,7 +36,7 @@ def _score(name: str, options: dict[str, Any], estimator: Any, X: Any, y: ArrayL
         return sign * score(y, -estimator.decision_function(X), **options)
     if isinstance(estimator, Pipeline) and not hasattr(estimator, "transform"):
         estimator = estimator[:-1]
-    embeddings = np.asarray(estimator.transform(X))
+    embeddings = np.asarray(unwrap(estimator.transform(X)))
     if on_pairs:
         pairs, same = pairs_from_labels(y, random_state=0)
         return sign * score(same, pair_lengths(embeddings, pairs), **options)

@@ -8,7 +8,13 @@ from sklearn.utils import check_array
 
 from metriclearn._aliases import keyword_aliases
 from metriclearn._typing import Array
-from metriclearn._validation import check_count, check_indices, encode_labels, make_generator
+from metriclearn._validation import (
+    check_complete,
+    check_count,
+    check_indices,
+    encode_labels,
+    make_generator,
+)
 from metriclearn.constraints._classes import group_by_class
 from metriclearn.distances._scatter import pair_lengths
 
@@ -35,7 +41,7 @@ def triplet_accuracy(embeddings: ArrayLike, triplets: ArrayLike) -> float:
     >>> triplet_accuracy([[0], [1], [5]], [[0, 1, 2], [0, 2, 1]])
     0.5
     """
-    points = check_array(embeddings, dtype=np.float64)
+    points = check_array(check_complete(embeddings, "embeddings"), dtype=np.float64)
     listed = check_indices("triplets", triplets, 3, len(points))
     to_positive, to_negative = (pair_lengths(points, listed[:, [0, side]]) for side in (1, 2))
     return float(np.mean(to_positive < to_negative))
@@ -81,7 +87,8 @@ def one_shot_accuracy(
     """
     check_count("n_way", n_way)
     check_count("n_trials", n_trials)
-    points, generator = check_array(embeddings, dtype=np.float64), make_generator(random_state)
+    points = check_array(check_complete(embeddings, "embeddings"), dtype=np.float64)
+    generator = make_generator(random_state)
     classes = group_by_class(encode_labels(y, len(points))[1])
     sizes, total = classes.sizes, 0.0
     if not 2 <= n_way <= len(sizes) or sizes.max() < 2:

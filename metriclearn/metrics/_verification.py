@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.metrics import roc_curve
 
 from metriclearn._typing import Array
-from metriclearn._validation import check_number, check_pair_labels
+from metriclearn._validation import check_complete, check_number, check_pair_labels
 
 
 class OperatingPoints(NamedTuple):
@@ -20,7 +20,7 @@ class OperatingPoints(NamedTuple):
 
     @classmethod
     def of(cls, same: ArrayLike, distances: ArrayLike) -> Self:
-        values = np.asarray(distances, dtype=np.float64)
+        values = np.asarray(check_complete(distances, "distances"), dtype=np.float64)
         if values.ndim != 1 or not np.isfinite(values).all():
             raise ValueError("distances must hold one finite number for each pair.")
         is_same = check_pair_labels(same, len(values))
