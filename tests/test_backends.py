@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import dask.array as da
 import numpy as np
@@ -10,7 +11,7 @@ from distributed import Client
 from numpy.testing import assert_allclose
 
 from metriclearn import LMNN
-from metriclearn.backends.on_dask import DaskHinge
+from metriclearn.backends.on_dask import DaskBackend, DaskHinge
 from metriclearn.objectives import impostor_hinge
 from tests.oracles import LargeMarginProblem
 from tests.support import small_problem
@@ -35,18 +36,35 @@ def test_two_workers_reach_the_optimum_even_if_one_is_killed(monkeypatch):
         model = LMNN(n_passes=1, backend="dask").fit(da.from_array(X, 200), da.from_array(Y, 200))
         assert_same_optimum(model)
 
-        victim, calls, evaluate = min(client.run(os.getpid).values()), [], DaskHinge.evaluate
+        calls, backends, victims = [], [], []
+        evaluate, start_pass = DaskHinge.evaluate, DaskBackend.__call__
+
+        def kill_the_only_holder_of(rows):
+            # By default the memory manager does this every two seconds.
+            for _ in range(200):
+                client.amm.run_once()
+                if len(holders := client.who_has([rows])[rows.key]) == 1:
+                    break
+                time.sleep(0.05)
+            (holder,) = holders
+            victims.append(client.run(os.getpid)[holder])
+            os.kill(victims[0], signal.SIGKILL)
 
         def killing(*arguments):
             calls.append(None)
             if len(calls) == 6:
-                os.kill(victim, signal.SIGKILL)
+                kill_the_only_holder_of(backends[0]._rows)
             return evaluate(*arguments)
 
+        def recording(backend, *arguments):
+            backends.append(backend)
+            return start_pass(backend, *arguments)
+
+        monkeypatch.setattr(DaskBackend, "__call__", recording)
         monkeypatch.setattr(DaskHinge, "evaluate", killing)
         assert model.objective_ == pytest.approx(model.fit(X, Y).objective_, rel=1e-9)
         assert len(calls) > 6
-        assert victim not in client.run(os.getpid).values()
+        assert victims[0] not in client.run(os.getpid).values()
 
 
 def test_transform_of_a_dask_array_stays_lazy():

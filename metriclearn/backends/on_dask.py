@@ -1,7 +1,9 @@
 """This back end sums LMNN's hinge loss on a Dask cluster, with a shard of anchors per worker."""
 
 import copy
+import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,10 @@ class _Pass:
     groups: Array | None
 
 
+def _identity(value: Any) -> Any:
+    return value
+
+
 def _first_shard(rows: Samples, given: _Pass, number: int, n_shards: int) -> _Shard:
     # Taking anchors in turn gives every shard its part of the hard classes.
     pairs = given.targets.to_array()
@@ -78,7 +84,7 @@ class DaskHinge(MovedHinge):
     def __init__(self, home: ImpostorHinge, client: Any, shards: list[Any], given: Any) -> None:
         super().__init__(home)
         self._client, self._shards = client, shards
-        self._given = given  # the workers keep it while this does, and a lost shard needs it
+        self._given = given  # a lost shard is rebuilt from it, so the workers should keep it
 
     def _on_each(self, task: Any, *arguments: Any) -> list[Any]:
         return [self._client.submit(task, shard, *arguments, pure=False) for shard in self._shards]
@@ -97,7 +103,7 @@ class DaskHinge(MovedHinge):
 
 
 class DaskBackend:
-    """This back end sends the rows to every worker once, and makes the shards of each pass."""
+    """This back end sends the rows to the cluster once, and makes the shards of each pass."""
 
     def __init__(self, rows: Samples) -> None:
         try:
@@ -108,21 +114,27 @@ class DaskBackend:
                 "    from dask.distributed import Client\n"
                 "    client = Client()  # or Client(scheduler_address)"
             ) from error
-        self._rows = self._to_all(rows)
+        self._rows = self._upload(rows)
 
     def _workers(self) -> list[str]:
         if not (workers := sorted(self._client.nthreads())):
             raise ValueError("The Dask cluster has no worker. Call client.wait_for_workers(1).")
         return workers
 
-    def _to_all(self, value: Any) -> Any:
+    def _upload(self, value: Any) -> Any:
+        """Send a value as a task, which the scheduler keeps and can run again.
+
+        Scattered data dies with its worker, since Dask's memory manager removes the replicas.
+        """
         self._workers()
-        return self._client.scatter([value], broadcast=True, hash=False)[0]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(partial(_identity, value), pure=False)
 
     def __call__(self, home: ImpostorHinge, basis: Array) -> DaskHinge:
         workers = self._workers()[: np.count_nonzero(np.diff(home.targets.starts))]
         problem = home.covariance, home.class_ranges, home.targets, home.margin, home.groups
-        given = self._to_all(_Pass(basis, *problem))
+        given = self._upload(_Pass(basis, *problem))
         shards = [
             self._client.submit(
                 _first_shard,
