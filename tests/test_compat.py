@@ -1,6 +1,8 @@
 """Programs written for metric-learn 0.7.0."""
 
 import pickle
+import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from sklearn.metrics import fbeta_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
 
 import metriclearn
 import metriclearn.compat as metric_learn
@@ -122,3 +125,73 @@ def test_constraints_respect_the_labels():
     assert ((anchors == positives) & (anchors != negatives) & (negatives >= 0)).all()
     with pytest.raises(ValueError, match="n_chunks"):
         constraints.chunks(100)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ON_POINTS)
+def test_learners_on_points_pass_the_estimator_checks(name):
+    model = make(name).set_params(n_chunks=2) if name == "RCA_Supervised" else make(name)
+    renamed = {"check_fit_score_takes_y": "metric-learn calls the argument chunks"}
+    check_estimator(model, expected_failed_checks=renamed if name == "RCA" else None)
+
+
+def test_the_submodules_hold_the_same_classes_under_either_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "metric_learn", metric_learn)
+    for name in metric_learn.__all__:
+        module = name.removesuffix("_Supervised").lower()
+        for package in ("metriclearn.compat", "metric_learn"):
+            assert getattr(import_module(f"{package}.{module}"), name) is getattr(
+                metric_learn, name
+            )
+    assert isinstance(make("ITML"), metric_learn.base_metric.MahalanobisMixin)
+    pairs, signs = metric_learn.constraints.wrap_pairs(X, ([0], [1], [2, 3], [60, 70]))
+    assert_array_equal(pairs, X[[[0, 1], [2, 60], [3, 70]]])
+    assert signs.tolist() == [1, -1, -1]
+
+
+def test_errors_have_the_types_of_metric_learn():
+    for preprocessor in (X, X.__getitem__):
+        with pytest.raises(metric_learn.exceptions.PreprocessorError, match="150"):
+            make("Covariance", preprocessor=preprocessor).fit([0, 1, 150])
+    with pytest.raises(metric_learn.exceptions.NonPSDError):
+        make("ITML", prior=np.diag([1, 1, 1, -1])).fit(X[PAIRS], SIGNS)
+
+
+@pytest.mark.parametrize("name", ["ITML_Supervised", "LSML_Supervised", "SDML_Supervised"])
+@pytest.mark.parametrize("column", [X[:, 0] + X[:, 1], X.astype("f4") @ np.ones(4, "f4"), 0 * Y])
+def test_a_singular_covariance_is_named_on_every_seed(name, column):
+    for seed in range(10):
+        model = getattr(metric_learn, name)(prior="covariance", random_state=seed)
+        with pytest.raises(np.linalg.LinAlgError, match="covariance matrix, which is singular"):
+            model.fit(np.column_stack([X, column]), Y)
+
+
+def test_the_covariance_prior_is_that_of_the_distinct_points_in_any_units():
+    rows = X * [1e-6, 1, 1, 1e6]
+    model = make("ITML", prior="covariance").fit(rows[PAIRS], SIGNS)
+    points = np.unique(rows[PAIRS.ravel()], axis=0)
+    assert_allclose(model.learner_.prior, np.linalg.inv(np.cov(points.T)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", WEAK)
+def test_indices_give_the_metric_of_the_formed_tuples(name):
+    indices, *labels = WEAK[name]
+    by_index = make(name, preprocessor=X).fit(indices, *labels)
+    assert_same_metric(by_index, make(name).fit(X[indices], *labels), 0)
+
+
+@pytest.mark.parametrize("name", ["NCA", "MLKR"])
+def test_a_random_start_follows_the_seed(name):
+    model = getattr(metric_learn, name)(init="random", tol=0.1)
+    first, again, other = (clone(model).set_params(random_state=s).fit(X, Y) for s in (0, 0, 1))
+    assert_array_equal(first.components_, again.components_)
+    assert not np.allclose(first.components_, other.components_)
+
+
+@pytest.mark.parametrize("name", ON_POINTS)
+def test_masks_are_missing_values(name):
+    with pytest.raises(ValueError, match="masked"):
+        make(name).fit(np.ma.masked_equal(X, 5.0), Y)
+    if name != "Covariance":
+        with pytest.raises(ValueError, match="masked"):
+            make(name).fit(X, np.ma.masked_equal(Y, 2))

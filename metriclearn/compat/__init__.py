@@ -3,6 +3,22 @@
 Use it with ``import metriclearn.compat as metric_learn``. The manual lists the differences.
 """
 
+from metriclearn.compat import (  # noqa: F401
+    base_metric,
+    constraints,
+    covariance,
+    exceptions,
+    itml,
+    lfda,
+    lmnn,
+    lsml,
+    mlkr,
+    mmc,
+    nca,
+    rca,
+    scml,
+    sdml,
+)
 from metriclearn.compat._constraints import Constraints
 from metriclearn.compat._labelled import LFDA, LMNN, MLKR, NCA, RCA, Covariance, RCA_Supervised
 from metriclearn.compat._pairs import (

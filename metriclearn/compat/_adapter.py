@@ -12,11 +12,42 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from metriclearn._typing import Array
-from metriclearn._validation import check_indices, check_option, unchanged_on_error
+from metriclearn._validation import (
+    check_complete,
+    check_indices,
+    check_option,
+    unchanged_on_error,
+    unwrap,
+)
 from metriclearn.base import LinearLearner, MahalanobisDistance
-from metriclearn.linear import Covariance
 
 DEPRECATED: Any = "deprecated"
+# Past this condition number of the standardised points, their covariance counts as singular.
+LARGEST_CONDITION = 1e6
+
+
+class PreprocessorError(ValueError):
+    """This error says that the preprocessor could not turn indices into points."""
+
+
+class NonPSDError(np.linalg.LinAlgError):
+    """This error says that a matrix has a negative eigenvalue."""
+
+
+def _inverse_covariance(X: Array) -> Array:
+    """Invert the covariance of the distinct rows, or refuse if it is singular."""
+    points = np.unique(X, axis=0)
+    if len(points) > points.shape[1] and np.ptp(points, axis=0).all():
+        centred, scales = points - points.mean(axis=0), points.std(axis=0, ddof=1)
+        _, lengths, axes = np.linalg.svd(centred / scales, full_matrices=False)
+        if lengths[0] < LARGEST_CONDITION * lengths[-1]:
+            factor = axes / np.outer(lengths, scales)
+            return (len(points) - 1) * factor.T @ factor
+    raise np.linalg.LinAlgError(
+        "prior='covariance' needs the inverse of the covariance matrix, which is singular: a "
+        "feature is constant or depends on others, or there are too few points. Reduce the "
+        "features with PCA, or use prior='identity'."
+    )
 
 
 def fitting(fit: Callable[..., LinearLearner]) -> Callable[..., Any]:
@@ -27,7 +58,7 @@ def fitting(fit: Callable[..., LinearLearner]) -> Callable[..., Any]:
         with unchanged_on_error(self):
             self.preprocessor_ = self.preprocessor
             if not (self.preprocessor is None or callable(self.preprocessor)):
-                self.preprocessor_ = check_array(self.preprocessor, ensure_all_finite=False)
+                self.preprocessor_ = check_array(unwrap(self.preprocessor), ensure_all_finite=False)
             self._adopt(fit(self, *arguments, **options))
         return self
 
@@ -56,17 +87,23 @@ class Adapter(BaseEstimator):
         return value
 
     def _points(self, X: Any) -> Array:
-        if np.ndim(X) == 1 and self.preprocessor_ is not None:
-            if callable(self.preprocessor_):
-                X = self.preprocessor_(np.asarray(X))
-            else:
-                rows = check_indices("X", np.reshape(X, (-1, 1)), 1, len(self.preprocessor_))
-                X = self.preprocessor_[rows[:, 0]]
+        X = check_complete(X)
+        if self.preprocessor_ is not None and np.ndim(X) == 1:
+            try:
+                X = check_complete(self._look_up(np.asarray(X)))
+            except Exception as error:
+                raise PreprocessorError(f"The preprocessor failed: {error!r}") from error
         return check_array(X, dtype=np.float64)
+
+    def _look_up(self, indices: Array) -> Any:
+        if callable(self.preprocessor_):
+            return self.preprocessor_(indices)
+        rows = check_indices("X", indices[:, None], 1, len(self.preprocessor_))
+        return self.preprocessor_[rows[:, 0]]
 
     def _tuples(self, tuples: Any, size: int) -> tuple[Array, Array]:
         """Return the distinct points, and the tuples as indices into them."""
-        given = np.asarray(tuples)
+        given = np.asarray(check_complete(tuples, "tuples"))
         holds_indices = given.ndim == 2 and self.preprocessor_ is not None
         if not (holds_indices or given.ndim == 3) or given.shape[1] != size or len(given) == 0:
             raise ValueError(
@@ -74,11 +111,12 @@ class Adapter(BaseEstimator):
                 f"(n, {size}) with a preprocessor, but the shape is {given.shape}."
             )
         if holds_indices:
-            distinct, indices = np.unique(given.ravel(), return_inverse=True)
-            return self._points(distinct), indices.reshape(-1, size)
-        points = check_array(given.reshape(-1, given.shape[2]), dtype=np.float64)
-        points, indices = np.unique(points, axis=0, return_inverse=True)
-        return points, indices.reshape(-1, size)
+            listed, indices = np.unique(given.ravel(), return_inverse=True)
+        else:
+            listed, indices = given.reshape(-1, given.shape[2]), np.arange(len(given) * size)
+        # Both forms of the same tuples must give the same rows in the same order.
+        points, places = np.unique(self._points(listed), axis=0, return_inverse=True)
+        return points, places.ravel()[indices].reshape(-1, size)
 
     def _lengths(self, tuples: Any, size: int, *sides: tuple[int, int]) -> list[Array]:
         check_is_fitted(self, "components_")
@@ -88,10 +126,14 @@ class Adapter(BaseEstimator):
 
     def _prior(self, prior: Any, X: Array, random_state: Any) -> Any:
         if not isinstance(prior, str):
+            if np.shape(prior) == (X.shape[1],) * 2:
+                eigenvalues = np.linalg.eigvalsh(check_array(prior))
+                if eigenvalues[0] < -1e-10 * eigenvalues[-1]:
+                    raise NonPSDError("prior must be positive definite, but is not semidefinite.")
             return prior
         check_option("prior", prior, ("identity", "covariance", "random"))
         if prior == "covariance":
-            return Covariance().fit(X).get_mahalanobis_matrix()
+            return _inverse_covariance(X)
         if prior == "random":
             return make_spd_matrix(X.shape[1], random_state=random_state)
         return np.eye(X.shape[1])

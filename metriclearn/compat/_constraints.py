@@ -1,6 +1,7 @@
 """This module generates constraints from labels, with metric-learn's interface."""
 
 import warnings
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,39 @@ from sklearn.utils import check_array
 
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array
-from metriclearn._validation import check_count, encode_labels, make_generator
+from metriclearn._validation import (
+    check_complete,
+    check_count,
+    encode_labels,
+    make_generator,
+    read_labels,
+)
 from metriclearn.compat._adapter import DEPRECATED
 from metriclearn.constraints import pairs_from_labels
 from metriclearn.constraints._classes import group_by_class
 from metriclearn.constraints._nearest import nearest_triplets
 
 
-def labelled_rows(y: Any) -> Array:
-    """Return the rows whose class is known, which a negative label says it is not."""
-    labels = np.asarray(y)
-    if labels.ndim != 1:
-        raise ValueError(f"y should be a 1d array of labels, but its shape is {labels.shape}.")
-    return np.flatnonzero(~(labels < 0)) if labels.dtype.kind in "if" else np.arange(len(labels))
+def wrap_pairs(X: ArrayLike, constraints: Any) -> tuple[Array, Array]:
+    """Form labelled pairs of points from the result of ``positive_negative_pairs``.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_samples, n_features)
+        The points.
+    constraints : tuple of four arrays of int
+        The two sides of the similar pairs, and then those of the dissimilar pairs.
+
+    Returns
+    -------
+    pairs : ndarray of shape (n_pairs, 2, n_features)
+        The similar pairs, and then the dissimilar ones.
+    y : ndarray of shape (n_pairs,)
+        The label of each pair: +1 if it is similar and -1 if not.
+    """
+    a, b, c, d = constraints
+    pairs = np.column_stack([np.r_[a, c], np.r_[b, d]])
+    return np.asarray(check_complete(X))[pairs], np.repeat([1, -1], [len(a), len(c)])
 
 
 def _newer(name: str, value: int, old_value: Any) -> int:
@@ -48,10 +69,13 @@ class Constraints:
     """
 
     def __init__(self, partial_labels: ArrayLike) -> None:
-        self.partial_labels = np.asarray(partial_labels)
+        classes, codes = read_labels(partial_labels)
+        self.partial_labels = classes[codes]
 
     def _known(self) -> tuple[Array, Array]:
-        rows = labelled_rows(self.partial_labels)
+        """Return the rows whose label is not negative, and their labels."""
+        labels = self.partial_labels.tolist()
+        rows = np.flatnonzero([not (isinstance(label, Real) and label < 0) for label in labels])
         return rows, self.partial_labels[rows]
 
     def positive_negative_pairs(
@@ -146,7 +170,7 @@ class Constraints:
         """
         check_count("k_genuine", k_genuine)
         check_count("k_impostor", k_impostor)
-        points, (rows, labels) = check_array(X, dtype=np.float64), self._known()
+        points, (rows, labels) = check_array(check_complete(X), dtype=np.float64), self._known()
         if len(points) != len(self.partial_labels):
             raise ValueError(f"X has {len(points)} rows for {len(self.partial_labels)} labels.")
         classes = group_by_class(encode_labels(labels)[1])
@@ -159,6 +183,5 @@ def default_constraints(
     y: Any, n_samples: int, n_constraints: int | None
 ) -> tuple[Constraints, int]:
     """Return a generator, and a count that defaults to 20 times the squared number of classes."""
-    if np.shape(y) != (n_samples,):
-        raise ValueError(f"y must hold one label for each of {n_samples} rows: {np.shape(y)}.")
-    return Constraints(y), n_constraints or 20 * len(np.unique(y)) ** 2
+    classes, codes = encode_labels(y, n_samples)
+    return Constraints(classes[codes]), n_constraints or 20 * len(classes) ** 2

@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from sklearn.utils import check_random_state
 
 from metriclearn import linear
-from metriclearn._validation import check_number, check_option
+from metriclearn._validation import check_number, check_option, read_labels
 from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.compat._adapter import DEPRECATED, Transformer, fitting
 from metriclearn.compat._constraints import default_constraints
@@ -170,7 +171,10 @@ def _fit_soft_neighbors(adapter: Any, kind: type, X: Any, y: Any) -> LinearLearn
     if isinstance(init, str):
         check_option("init", init, ("auto", "pca", "lda", "identity", "random"))
         shape = adapter.n_components or points.shape[1], points.shape[1]
-        init = np.eye(*shape) if init == "identity" else None
+        if init == "random":
+            init = check_random_state(adapter.random_state).standard_normal(shape)
+        else:
+            init = np.eye(*shape) if init == "identity" else None
     shared = {name: getattr(adapter, name) for name in ("n_components", "max_iter", "verbose")}
     tolerance = {} if adapter.tol is None else {"tol": adapter.tol}
     return kind(alpha=0, init=init, **shared, **tolerance).fit(points, y)
@@ -183,8 +187,8 @@ class NCA(Transformer):
     Parameters
     ----------
     init : str or ndarray of shape (n_components, n_features), default="auto"
-        The first map: "identity", an array, or the native start for "auto", "pca", "lda" and
-        "random".
+        The first map: "identity", "random" (standard normal entries), an array, or the native start
+        for "auto", "pca" and "lda".
     n_components : int, optional
         The number of output dimensions. It defaults to the number of features.
     max_iter : int, default=100
@@ -196,7 +200,7 @@ class NCA(Transformer):
     preprocessor : array-like or callable, optional
         The points, or a function from indices to points, so that methods can take indices.
     random_state : int or RandomState, optional
-        Accepted for compatibility and not used.
+        The seed of ``init="random"``.
 
     Attributes
     ----------
@@ -260,8 +264,8 @@ class MLKR(Transformer):
     n_components : int, optional
         The number of output dimensions. It defaults to the number of features.
     init : str or ndarray of shape (n_components, n_features), default="auto"
-        The first map: "identity", an array, or the native start for "auto", "pca", "lda" and
-        "random".
+        The first map: "identity", "random" (standard normal entries), an array, or the native start
+        for "auto", "pca" and "lda".
     tol : float, optional
         The relative gain of a step at which the solver stops. It defaults to the native learner's.
     max_iter : int, default=1000
@@ -271,7 +275,7 @@ class MLKR(Transformer):
     preprocessor : array-like or callable, optional
         The points, or a function from indices to points, so that methods can take indices.
     random_state : int or RandomState, optional
-        Accepted for compatibility and not used.
+        The seed of ``init="random"``.
 
     Attributes
     ----------
@@ -449,8 +453,10 @@ class RCA(Transformer):
         self
             The fitted estimator.
         """
+        points, (numbers, codes) = self._points(X), read_labels(chunks)
         learner = linear.RCA(shrinkage=0, n_components=self.n_components)
-        return learner.fit_chunks(self._points(X), chunks)
+        # Going through a list turns an object array of integers into an integer array.
+        return learner.fit_chunks(points, numbers[codes].tolist())
 
 
 @estimator_parameters

@@ -17,7 +17,7 @@ from metriclearn._validation import (
 )
 from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.compat._adapter import DEPRECATED, Adapter, Transformer, fitting
-from metriclearn.compat._constraints import default_constraints
+from metriclearn.compat._constraints import default_constraints, wrap_pairs
 from metriclearn.metrics._verification import OperatingPoints
 
 # Stands in for an infinite gamma, which makes ITML's bounds hard.
@@ -197,10 +197,10 @@ class _OnLabels(Transformer):
     def _learn(self, X: Any, y: Any, *options: Any) -> LinearLearner:
         points, count = self._points(X), self._renamed("num_constraints", "n_constraints")
         constraints, count = default_constraints(y, len(points), count)
-        a, b, c, d = constraints.positive_negative_pairs(count, random_state=self.random_state)
-        pairs = np.column_stack([np.r_[a, c], np.r_[b, d]])
+        sides = constraints.positive_negative_pairs(count, random_state=self.random_state)
+        pairs, labels = wrap_pairs(np.arange(len(points)), sides)
         learner = self._native(points[np.unique(pairs)], *options)
-        return learner.fit_pairs(points, pairs, np.arange(len(pairs)) < len(a))
+        return learner.fit_pairs(points, pairs, labels)
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn the metric from random pairs of the labelled points.
