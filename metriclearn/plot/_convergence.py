@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
-from sklearn.utils.validation import check_is_fitted
 
 from metriclearn.plot._display import Display
-from metriclearn.verification._models import steps_of
+from metriclearn.plot._models import steps_to_learner
 
 
 class ConvergenceDisplay(Display):
@@ -48,7 +47,7 @@ class ConvergenceDisplay(Display):
         Parameters
         ----------
         model : estimator
-            A fitted learner, or a Pipeline that ends in one.
+            A fitted learner, or a Pipeline, search or ``PairClassifier`` that holds one.
         ax : Axes or array-like of Axes, optional
             One axes for each quantity that was recorded. By default a new figure is made.
 
@@ -57,7 +56,8 @@ class ConvergenceDisplay(Display):
         ConvergenceDisplay
             The display, already drawn.
         """
-        check_is_fitted(learner := steps_of(model)[-1])
+        learner = steps_to_learner(model)[-1]
+        learner = getattr(learner, "learner_", learner)  # an adapter of metriclearn.compat
         if not hasattr(learner, "history_"):
             raise ValueError(f"{type(learner).__name__} has a closed form, and so no history.")
         return cls(learner.history_, getattr(learner, "tol", None)).plot(ax)

@@ -8,8 +8,10 @@ import numpy as np
 from metriclearn._aliases import attribute_alias, keyword_aliases
 from metriclearn._images import channels_first, decode, is_file_or_pil
 from metriclearn._typing import Array
+from metriclearn._validation import unwrap
 from metriclearn.distances import nearest_neighbors
 from metriclearn.plot._display import Display
+from metriclearn.plot._models import transformer_of
 from metriclearn.verification._models import embed
 
 MOST_IMAGES = 400
@@ -77,7 +79,7 @@ class MatchesDisplay(Display):
         Parameters
         ----------
         model : estimator
-            A fitted learner, or a Pipeline that ends in one.
+            A fitted learner, or a Pipeline, search or ``PairClassifier`` that holds one.
         queries : sequence of images
             The query images, as arrays, files or PIL images.
         references : sequence of images
@@ -98,6 +100,7 @@ class MatchesDisplay(Display):
         """
         if len(queries) * (k + 1) > MOST_IMAGES:
             raise ValueError(f"A figure holds {MOST_IMAGES} images. Pass fewer queries.")
+        model, queries, references = transformer_of(model), unwrap(queries), unwrap(references)
         distances, nearest = nearest_neighbors(
             embed(model, references, True), embed(model, queries), k
         )
@@ -130,6 +133,6 @@ class MatchesDisplay(Display):
         for row in zip(axes, self.images, self.captions, strict=True):
             for panel, image, caption in zip(*row, strict=True):
                 panel.imshow(image, cmap="gray")
-                panel.set_title(caption, fontsize="small")
+                panel.set_title(caption, fontsize="small", parse_math=False)
                 panel.set(xticks=[], yticks=[])
         return self

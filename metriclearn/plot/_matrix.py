@@ -9,9 +9,23 @@ from matplotlib.ticker import MaxNLocator
 from metriclearn._linalg import dense
 from metriclearn._typing import Array, SamplesLike
 from metriclearn.plot._display import Display
-from metriclearn.verification._models import embed, steps_of
+from metriclearn.plot._models import steps_to_learner
+from metriclearn.verification._models import embed
 
-MOST_NAMES = 40
+# Among more features than this, evenly spaced ones are named.
+MOST_NAMES = 150
+INCHES_PER_NAME = 0.125
+INCHES_PER_LETTER = 0.07
+
+
+def _names_after(steps: list[Any]) -> Any:
+    """Return the names of the columns that these steps put out, or None if they have none."""
+    names = getattr(steps[0], "feature_names_in_", None) if steps else None
+    if names is None or not all(hasattr(step, "get_feature_names_out") for step in steps):
+        return None
+    for step in steps:
+        names = step.get_feature_names_out(names)
+    return names
 
 
 class MatrixDisplay(Display):
@@ -57,7 +71,7 @@ class MatrixDisplay(Display):
         Parameters
         ----------
         model : estimator
-            A fitted learner, or a Pipeline that ends in one.
+            A fitted learner, or a Pipeline, search or ``PairClassifier`` that holds one.
         X : array-like of shape (n_samples, n_features), optional
             Samples. If given, the matrix is shown for features of unit variance, so that their
             units do not hide which of them count.
@@ -71,15 +85,12 @@ class MatrixDisplay(Display):
         MatrixDisplay
             The display, already drawn.
         """
-        *earlier, learner = steps_of(model)
+        *earlier, learner = steps_to_learner(model)
         if not hasattr(learner, "get_mahalanobis_matrix"):
             raise ValueError(f"{type(learner).__name__} is not linear, so it has no matrix.")
         matrix, names = learner.get_mahalanobis_matrix(), feature_names
-        if names is None and hasattr(learner, "feature_names_in_"):
-            names = learner.feature_names_in_
-        elif names is None and earlier and hasattr(earlier[0], "feature_names_in_"):
-            for step in earlier:
-                names = step.get_feature_names_out(names)
+        if names is None:
+            names = getattr(learner, "feature_names_in_", _names_after(earlier))
         if X is not None:
             for step in earlier:
                 X = step.transform(X)
@@ -103,13 +114,21 @@ class MatrixDisplay(Display):
         names, size = self.feature_names, len(self.matrix)
         if names is not None and len(names) != size:
             raise ValueError(f"The matrix has {size} features, but there are {len(names)} names.")
-        heat, spectrum = self._use_axes(ax, (1, 2), (10, 4.5))
+        ticks = range(0, 0 if names is None else size, -(-size // MOST_NAMES))
+        labels = [] if names is None else [str(name) for name in list(names)[:: ticks.step]]
+        side = max(3.5, INCHES_PER_NAME * len(labels))
+        margin = 1 + INCHES_PER_LETTER * max(map(len, labels), default=0)
+        figure_size = side + margin + 5.5, side + margin
+        heat, spectrum = self._use_axes(ax, (1, 2), figure_size, width_ratios=(side + 1, 4))
         limit = np.abs(self.matrix).max()
         self.figure_.colorbar(heat.imshow(self.matrix, cmap="RdBu_r", vmin=-limit, vmax=limit))
         heat.set_title("Learned matrix")
-        if names is not None and size <= MOST_NAMES:
-            heat.set_xticks(range(size), names, rotation=90, fontsize="small")
-            heat.set_yticks(range(size), names, fontsize="small")
+        if labels:
+            if ax is not None:
+                side = heat.get_window_extent().height / self.figure_.dpi
+            style = {"fontsize": min(8, 60 * side / len(labels)), "parse_math": False}
+            heat.set_xticks(ticks, labels, rotation=90, **style)
+            heat.set_yticks(ticks, labels, **style)
         values = np.linalg.eigvalsh(self.matrix)[::-1]
         values = values[values > 1e-12 * values[0]]
         spectrum.semilogy(np.arange(1, len(values) + 1), values, marker="o", markersize=4)
