@@ -207,3 +207,35 @@ def test_batches_take_hard_negatives_and_both_domains():
     rows = sampler.draw()
     assert rows[4] == rows[0] + 1
     assert set(y[rows[domains[rows]]]) == set(y[rows])
+
+
+EVERY_LOSS = [
+    *(losses.TripletLoss(mining=mining) for mining in miners.MINING),
+    *(losses.ContrastiveLoss(), losses.CosineLoss(), losses.MultiSimilarityLoss()),
+    *(losses.SupConLoss(), losses.VerificationLoss(4), losses.VerificationLoss(4, "chi2")),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("loss", [*EVERY_LOSS, losses.ClassificationLoss(4, 4)])
+def test_mixed_precision_gives_the_float32_value(loss, dtype):
+    Z, y = batch(0, 128)
+    Z, y = Z.detach().to(dtype).requires_grad_(), torch.tensor(y)
+    calls = [lambda Z: loss(Z, y)]
+    if isinstance(loss, losses.Loss):
+        calls.append(lambda Z: loss.on_pairs(Z[:64], Z[64:], y[:64] == y[64:]))
+        calls.append(lambda Z: loss.on_triplets(*Z[:126].chunk(3)))
+    for call in calls:
+        with torch.autocast("cpu", dtype):
+            found = call(Z)
+        torch.testing.assert_close(found, call(Z.float()), rtol=0, atol=0)
+        assert torch.autograd.grad(found, Z)[0].isfinite().all()
+
+
+def test_labels_may_be_strings():
+    Z, y = batch(0)
+    names = [f"class {label}" for label in y]
+    assert all(loss(Z, names) == loss(Z, torch.tensor(y)) for loss in EVERY_LOSS)
+    assert torch.equal(miners.mine_triplets(Z, names), miners.mine_triplets(Z, torch.tensor(y)))
+    with pytest.raises(ValueError, match="same numbers"):
+        losses.ClassificationLoss(4, 4)(Z, names)

@@ -1,12 +1,22 @@
 """This module holds the losses. Each takes a labelled batch, pairs or triplets."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from metriclearn._aliases import keyword_aliases
 from metriclearn._validation import check_number, check_option
-from metriclearn.deep.miners import MINING, count_triplets, relations, squared_distances
+from metriclearn.deep._precision import full_precision
+from metriclearn.deep.miners import (
+    MINING,
+    count_triplets,
+    label_codes,
+    relations,
+    squared_distances,
+)
 
 
 def _mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -32,6 +42,7 @@ class Loss(nn.Module):
     tensor(4.)
     """
 
+    @full_precision
     def compare(self, u: Tensor, v: Tensor) -> Tensor:
         """Compare each row of ``u`` with the same row of ``v``.
 
@@ -48,6 +59,7 @@ class Loss(nn.Module):
         return (u - v).square().sum(dim=-1)
 
     @keyword_aliases(encodings="embeddings")
+    @full_precision
     def compare_all(self, embeddings: Tensor) -> Tensor:
         """Compare every row with every row, by the measure of ``compare``.
 
@@ -83,21 +95,23 @@ class Loss(nn.Module):
         raise NotImplementedError
 
     @keyword_aliases(encodings="embeddings")
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+    @full_precision
+    def forward(self, embeddings: Tensor, labels: Any) -> Tensor:
         """Compute the loss of a labelled batch.
 
         Parameters
         ----------
         embeddings : Tensor of shape (n, n_components)
             One embedding for each sample of the batch.
-        labels : Tensor of shape (n,)
-            The class of each sample.
+        labels : Tensor or array-like of shape (n,)
+            The class of each sample, as a number or a string.
 
         Returns
         -------
         Tensor
             The loss, as a scalar.
         """
+        labels = label_codes(labels).to(embeddings.device)
         if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:
             raise ValueError(
                 "embeddings must be a table with one row for each label, but the shapes are "
@@ -105,6 +119,7 @@ class Loss(nn.Module):
             )
         return self.reduce(self.compare_all(embeddings), *relations(labels), listed=False)
 
+    @full_precision
     def on_pairs(self, u: Tensor, v: Tensor, same: Tensor) -> Tensor:
         """Compute the loss of the pairs formed by matching rows.
 
@@ -120,9 +135,10 @@ class Loss(nn.Module):
         Tensor
             The loss, as a scalar.
         """
-        positive = (same == 1)[None]
+        positive = (torch.as_tensor(same, device=u.device) == 1)[None]
         return self.reduce(self.compare(u, v)[None], positive, ~positive, listed=True)
 
+    @full_precision
     def on_triplets(self, anchors: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
         """Compute the loss of the triplets formed by matching rows.
 
@@ -226,10 +242,12 @@ class _CosineSimilarityLoss(Loss):
         check_number("margin", margin, allow_low=True)
         self.margin = margin
 
+    @full_precision
     def compare(self, u: Tensor, v: Tensor) -> Tensor:
         return (functional.normalize(u, dim=-1) * functional.normalize(v, dim=-1)).sum(dim=-1)
 
     @keyword_aliases(encodings="embeddings")
+    @full_precision
     def compare_all(self, embeddings: Tensor) -> Tensor:
         directions = functional.normalize(embeddings, dim=1)
         return directions @ directions.T
@@ -397,11 +415,13 @@ class VerificationLoss(Loss):
         self.weight = nn.Parameter(torch.full((n_components,), -steepness))
         self.bias = nn.Parameter(torch.tensor(8.0))
 
+    @full_precision
     def compare(self, u: Tensor, v: Tensor) -> Tensor:
         features = (u - v).abs() if self.kind == "logistic" else (u - v).square() / (u + v + 1e-9)
         return features @ self.weight.to(features.dtype) + self.bias
 
     @keyword_aliases(encodings="embeddings")
+    @full_precision
     def compare_all(self, embeddings: Tensor) -> Tensor:
         # Small blocks of one triangle stay in the cache.
         n_rows, upper = len(embeddings), []
@@ -454,6 +474,7 @@ class ClassificationLoss(nn.Module):
         self.scale = scale
 
     @keyword_aliases(encodings="embeddings")
+    @full_precision
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """Compute the loss of a labelled batch.
 
@@ -469,5 +490,11 @@ class ClassificationLoss(nn.Module):
         Tensor
             The loss, as a scalar.
         """
-        cosines = functional.normalize(embeddings) @ functional.normalize(self.directions).T
-        return functional.cross_entropy(self.scale * cosines, labels)
+        if not isinstance(labels, Tensor) and np.asarray(labels).dtype.kind not in "iu":
+            raise ValueError(
+                "Each class has its own weights, so labels must be the same numbers from 0 to "
+                "n_classes - 1 in every batch. Encode them once, as with LabelEncoder."
+            )
+        directions = functional.normalize(self.directions.to(embeddings.dtype))
+        logits = self.scale * (functional.normalize(embeddings) @ directions.T)
+        return functional.cross_entropy(logits, torch.as_tensor(labels).to(logits.device).long())

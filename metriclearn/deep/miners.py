@@ -1,5 +1,7 @@
 """This module mines the triplets and negatives that still violate the margin."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -8,8 +10,9 @@ from torch import Tensor
 from metriclearn._aliases import keyword_aliases
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array
-from metriclearn._validation import check_count, check_option, encode_labels
+from metriclearn._validation import check_count, check_option, encode_labels, read_labels
 from metriclearn.constraints._classes import group_by_class
+from metriclearn.deep._precision import full_precision
 from metriclearn.distances._inputs import check_operands
 from metriclearn.distances._neighbors import search_neighbors
 
@@ -19,6 +22,7 @@ FEW_POSITIVES = 12
 
 
 @keyword_aliases(encodings="embeddings")
+@full_precision
 def squared_distances(embeddings: Tensor) -> Tensor:
     """Compute the squared distance between every two rows.
 
@@ -37,12 +41,28 @@ def squared_distances(embeddings: Tensor) -> Tensor:
     return torch.addmm(norms[:, None] + norms, centred, centred.T, alpha=-2)
 
 
-def relations(labels: Tensor) -> tuple[Tensor, Tensor]:
+def label_codes(labels: Any) -> Tensor:
+    """Number the classes of a batch, unless its labels are a tensor already.
+
+    Parameters
+    ----------
+    labels : Tensor or array-like of shape (n,)
+        The class of each sample, as a number or a string.
+
+    Returns
+    -------
+    Tensor of shape (n,)
+        Numbers that are equal where the labels are.
+    """
+    return labels if isinstance(labels, Tensor) else torch.from_numpy(read_labels(labels)[1])
+
+
+def relations(labels: Any) -> tuple[Tensor, Tensor]:
     """Mark the positive and the negative pairs of a batch. No row is its own positive.
 
     Parameters
     ----------
-    labels : Tensor of shape (n,)
+    labels : Tensor or array-like of shape (n,)
         The class of each sample.
 
     Returns
@@ -50,6 +70,7 @@ def relations(labels: Tensor) -> tuple[Tensor, Tensor]:
     positive, negative : Tensor of bool, of shape (n, n)
         The pairs of the same class, and those of different classes.
     """
+    labels = label_codes(labels)
     negative = labels[:, None] != labels
     return (~negative).fill_diagonal_(False), negative
 
@@ -63,8 +84,9 @@ def _hardest(distances: Tensor, positive: Tensor, negative: Tensor) -> tuple[Ten
 
 @torch.no_grad()
 @keyword_aliases(encodings="embeddings")
+@full_precision
 def mine_triplets(
-    embeddings: Tensor, labels: Tensor, mining: str = "semi-hard", margin: float = 0.2
+    embeddings: Tensor, labels: Any, mining: str = "semi-hard", margin: float = 0.2
 ) -> Tensor:
     """List the triplets of a batch that violate the margin, in squared distance.
 
@@ -74,7 +96,7 @@ def mine_triplets(
     ----------
     embeddings : Tensor of shape (n, n_components)
         One embedding for each sample of the batch.
-    labels : Tensor of shape (n,)
+    labels : Tensor or array-like of shape (n,)
         The class of each sample.
     mining : {"all", "semi-hard", "hard"}, default="semi-hard"
         Which to keep. "semi-hard" keeps those whose negative is farther than the positive. "hard"
@@ -88,6 +110,7 @@ def mine_triplets(
         Row indices: anchor, positive, negative.
     """
     check_option("mining", mining, MINING)
+    labels = label_codes(labels).to(embeddings.device)
     distances, (positive, negative) = squared_distances(embeddings), relations(labels)
     if mining == "hard":
         a, p, n = _hardest(distances, positive, negative)
@@ -133,6 +156,7 @@ def _count_by_search(
 
 
 @torch.no_grad()
+@full_precision
 def count_triplets(
     distances: Tensor, positive: Tensor, negative: Tensor, mining: str, margin: float
 ) -> tuple[Tensor, Tensor]:
