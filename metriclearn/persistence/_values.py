@@ -13,9 +13,11 @@ from metriclearn.persistence._container import DTYPES
 
 
 def _module_outline(module: Any) -> dict[str, Any]:
-    """Describe a module by its weights' shapes and its class name, which is never imported."""
+    """Describe a module by its weights' shapes and by class names, which are never imported."""
     shapes = {name: list(tensor.shape) for name, tensor in module.state_dict().items()}
-    return {"name": type(module).__name__, "shapes": shapes}
+    kinds = map(type, module.modules())
+    layers = [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.nn.")]
+    return {"name": type(module).__name__, "shapes": shapes, "layers": layers}
 
 
 class Encoder:
@@ -92,10 +94,11 @@ class Decoder:
 
     def _supplied_module(self, outline: dict[str, Any]) -> Any:
         outlines = [(_module_outline(module), module) for module in self._modules]
-        fitting = [pair for pair in outlines if pair[0]["shapes"] == outline["shapes"]]
+        compared = outline.keys() & {"shapes", "layers"}  # version 1 has no layers
+        fitting = [pair for pair in outlines if all(pair[0][k] == outline[k] for k in compared)]
         if not fitting:
             problem = (
-                "no module given has its weights' names and shapes"
+                "no module given has its layers, and its weights' names and shapes"
                 if outlines
                 else "none was given"
             )
@@ -103,7 +106,10 @@ class Decoder:
                 f"The model was built on a torch module of class {outline['name']}, and {problem}. "
                 "Pass a new instance as load(path, network=...)."
             )
-        return max(fitting, key=lambda pair: pair[0]["name"] == outline["name"])[1]
+        chosen = max(fitting, key=lambda pair: pair[0]["name"] == outline["name"])[1]
+        # It goes to the back, so that modules which look alike are used in the order given.
+        self._modules.sort(key=lambda module: module is chosen)
+        return chosen
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
