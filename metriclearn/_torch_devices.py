@@ -10,7 +10,8 @@ def choose_device(name: Any, *, required: bool = True) -> torch.device:
     cpu = torch.device("cpu")
     present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if name == "auto":
-        return present or cpu
+        # Apple's MPS lacks float64, and in older releases of torch some of the networks' layers.
+        return present if present and present.type != "mps" else cpu
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError) as error:

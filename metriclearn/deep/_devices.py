@@ -17,7 +17,7 @@ from metriclearn._typing import Array
 from metriclearn.deep._readers.samples import BatchLoader
 
 _random_lock = threading.RLock()
-_copies: WeakKeyDictionary[nn.Module, dict[torch.device, nn.Module]] = WeakKeyDictionary()
+_copies: WeakKeyDictionary[nn.Module, tuple[Any, nn.Module]] = WeakKeyDictionary()
 
 
 def _after_fork() -> None:
@@ -53,10 +53,11 @@ def copy_on(network: nn.Module, device: torch.device) -> nn.Module:
     """Return the network on a device. Fitted networks stay on the CPU, to unpickle anywhere."""
     if device.type == "cpu":
         return network
-    copies = _copies.setdefault(network, {})
-    if device not in copies:
-        copies[device] = copy.deepcopy(network).to(device)
-    return copies[device]
+    # A tensor's version counts its changes in place, as by an optimiser or load_state_dict.
+    stamp = device, [(t.data_ptr(), t._version) for t in network.state_dict().values()]
+    if network not in _copies or _copies[network][0] != stamp:
+        _copies[network] = stamp, copy.deepcopy(network).to(device)
+    return _copies[network][1]
 
 
 @torch.no_grad()

@@ -26,6 +26,8 @@ class ProcessGroup:
         ):
             self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(self.device)
+        if distributed.is_torchelastic_launched() and device.type == "mps":
+            raise ValueError("torch cannot train on 'mps' in several processes. Use device='cpu'.")
         if distributed.is_torchelastic_launched() and not distributed.is_initialized():
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         if distributed.is_initialized():
@@ -41,9 +43,7 @@ class ProcessGroup:
     def wrap(self, model: nn.Module) -> nn.Module:
         if self.world_size == 1:
             return model
-        return nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, find_unused_parameters=True
-        )
+        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 
     def shard(self, n_rows: int) -> slice:
         return slice(
