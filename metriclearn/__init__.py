@@ -23,6 +23,7 @@ from metriclearn.verification.gallery import Gallery
 from metriclearn.verification.pair_classifier import PairClassifier
 
 if TYPE_CHECKING:
+    from metriclearn._images import list_images as list_images
     from metriclearn.deep import CrossDomainSiamese as CrossDomainSiamese
     from metriclearn.deep import Pretrained as Pretrained
     from metriclearn.deep import Siamese as Siamese
@@ -56,6 +57,8 @@ def __getattr__(name: str) -> Any:
     """Import torch and matplotlib only for those who use them."""
     if name in ("CrossDomainSiamese", "Pretrained", "Siamese"):
         return getattr(_import_module("metriclearn.deep"), name)
+    if name == "list_images":
+        return _import_module("metriclearn._images").list_images
     if name in ("compat", "deep", "plot"):
         return _import_module(f"metriclearn.{name}")
     raise AttributeError(f"module 'metriclearn' has no attribute {name!r}")

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 
-from metriclearn import CrossDomainSiamese
+from metriclearn import CrossDomainSiamese, load, save
+from metriclearn.deep import Augmentation
 from metriclearn.deep._multi_tower import concatenate_loaders
 from metriclearn.deep._paired_warps import draw_warps, warp
 from metriclearn.deep._readers.samples import BatchLoader
@@ -91,3 +92,42 @@ def test_an_object_gets_one_warp_however_a_batch_is_shared_out(rows, cut):
     is_equal = np.abs(warped[:, None] - warped).max(axis=(2, 3, 4)) < 1e-9
     assert_array_equal(is_equal, rows[:, None] % 4 == rows % 4)
     assert not np.allclose(warped, photos[rows % 4])
+
+
+def test_both_towers_get_the_same_rotation():
+    seen = []
+
+    class Watching(torch.nn.Linear):
+        def forward(self, images):
+            if self.training:
+                seen.append(images[0, 0].flatten().argsort().tolist())
+            return super().forward(images.flatten(1))
+
+    images = np.arange(4.0).reshape(1, 1, 2, 2) + np.arange(4).reshape(4, 1, 1, 1)
+    still = Augmentation(
+        shift=0, rotation=0, scale=0, shear=0, lighting=0, flip=False, rotate90=True
+    )
+    model = CrossDomainSiamese(Watching(4, 2), augment=still, max_epochs=40, random_state=0)
+    model.fit(images, images)
+    assert seen[::2] == seen[1::2]
+    assert len(set(map(tuple, seen))) == 8
+
+
+def test_each_tower_is_loaded_into_its_own_module(tmp_path):
+    class Curved(torch.nn.Linear):
+        def __init__(self, curve):
+            super().__init__(9, 4)
+            self.curve = curve
+
+        def forward(self, rows):
+            return self.curve(super().forward(rows))
+
+    A, path = two_views(0, 20)[0], tmp_path / "model"
+    for curves in ((torch.sin, torch.tanh), (torch.nn.ReLU(), torch.nn.Tanh())):
+        a, b = map(Curved, curves)
+        save(model := CrossDomainSiamese(a, network_b=b, max_epochs=1).fit(A, A), path)
+        loaded = load(path, network=[a, b])
+        assert_array_equal(loaded.pairwise_distances(A, A), model.pairwise_distances(A, A))
+    assert_array_equal(load(path, network=[b, a]).transform(A, "b"), model.transform(A, "b"))
+    with pytest.raises(ValueError, match="no module given has its layers"):
+        load(path, network=a)

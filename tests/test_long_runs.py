@@ -8,12 +8,16 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from PIL import Image
+from scipy import sparse
 
 from metriclearn import Siamese
 from metriclearn.deep import Augmentation
+from metriclearn.deep._checkpoints import digest_of
 from metriclearn.deep._optimiser import Optimiser
 from tests.support import blobs, make_images
 
@@ -123,3 +127,29 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(Optimiser, "step", lambda *arguments: steps.append(step(*arguments)))
     assert model.fit(X, y).n_steps_ == 12
     assert len(steps) == 5
+
+
+def test_a_finished_checkpoint_notices_a_change_in_any_row(tmp_path):
+    X, _ = blobs(0, 900)
+    pairs, same = np.arange(900).reshape(-1, 2), np.arange(450) % 2
+    options = {"max_epochs": 1, "batch_size": 300, "width": 4, "checkpoint": tmp_path / "state"}
+    model = Siamese(torch.nn.Linear(10, 2), **options)
+    expected = model.fit_pairs(X, pairs, same).transform(X)
+    assert_array_equal(model.fit_pairs(X.copy(), pairs, same).transform(X), expected)
+    for row in range(3):
+        for data in (
+            (X + (np.arange(900) == row)[:, None], pairs, same),
+            (X, pairs, same, 1 + 1e-6 * (np.arange(450) == row)),
+        ):
+            with pytest.raises(ValueError, match="other data"):
+                model.fit_pairs(*data)
+
+
+def test_the_digest_of_the_data_covers_the_contents_of_files(tmp_path):
+    (path := tmp_path / "face.png").write_bytes(b"one")
+    tokens = [["a", "b"], ["c"]], [["a"], ["b", "c"]]
+    tables = sparse.eye_array(3), 2 * sparse.eye_array(3), pd.DataFrame({"a": [1], "b": [True]})
+    images = Image.new("P", (2, 2)), Image.new("RGB", (2, 2), "red")
+    digests = {digest_of([data]) for data in ([path], *tokens, *tables, *images)}
+    path.write_bytes(b"two")
+    assert len(digests | {digest_of([[path]])}) == 9

@@ -12,6 +12,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.datasets import make_circles
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -19,9 +20,11 @@ from sklearn.utils import estimator_checks
 from torch import nn
 
 from metriclearn import Siamese
+from metriclearn._torch_devices import choose_device
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
-from metriclearn.deep import Augmentation, _supervision, _training, miners
+from metriclearn.deep import Augmentation, _supervision, _training, losses, miners
 from metriclearn.deep._base import HEADS, LOSSES
+from metriclearn.deep._devices import copy_on
 from metriclearn.deep.networks import CNN
 from metriclearn.deep.samplers import BalancedBatchSampler
 from metriclearn.metrics import precision_at_1
@@ -213,6 +216,61 @@ def test_hard_mining_on_wrong_labels_warns_and_the_default_does_not_collapse(rec
     assert not recwarn
     with pytest.warns(UserWarning, match="collapsed"):
         small(loss="triplet", mining="hard", learning_rate=0.02).fit(rows, y)
+
+
+def test_a_small_spread_that_separates_the_classes_is_no_collapse(recwarn):
+    rings, y = make_circles(400, noise=0.1, factor=0.5, random_state=0)
+    embeddings = Siamese(max_epochs=10, random_state=0).fit_transform(rings, y)
+    assert embeddings.var(axis=0).sum() < 0.01
+    assert precision_at_1(embeddings, y) > 0.95
+    assert not recwarn
+
+
+@pytest.mark.parametrize("loss", ["supcon", "triplet", "contrastive", "logistic"])
+def test_similar_pairs_alone_are_enough(loss):
+    (pairs, same), (unseen, y) = pairs_from_labels(Y, 600, random_state=0), blobs(1)
+    model = small(loss=loss, max_epochs=10, learning_rate=0.02)
+    model.fit_pairs(X, pairs[same][:100], np.ones(100))
+    assert precision_at_1(model.transform(unseen), y) > precision_at_1(unseen, y) + 0.2
+
+
+def test_known_matches_and_their_matches_are_never_negatives():
+    class Masks(losses.Loss):
+        def reduce(self, table, positive, negative, listed):
+            return [{*map(tuple, rows[mask.triu().nonzero()])} for mask in (positive, negative)]
+
+    pairs, rows = np.array([[0, 1], [2, 1], [3, 4]]), np.array([0, 1, 2, 3, 4, 4])
+    matches = _supervision.MatchSupervision(
+        pairs, np.r_[1, 1, 0], 5, 8, 0, np.random.default_rng(0)
+    )
+    positive, negative = matches.loss(_supervision.Criterion(Masks(), None, 0), torch.eye(6), rows)
+    assert positive == {(0, 1), (1, 2)}
+    assert negative == {(a, b) for a in range(4) for b in (3, 4) if a != b}
+    with pytest.raises(ValueError, match="none is left as a negative"):
+        quick().fit_pairs(X[:3], pairs[:2], [1, 1])
+
+
+def test_similar_pairs_alone_can_stop_early():
+    pairs = np.column_stack([np.arange(147), np.arange(3, 150)])
+    model = small(max_epochs=8, learning_rate=0.02, early_stopping=True)
+    order = np.argsort(Y, kind="stable").reshape(3, 50).T.ravel()
+    assert model.fit_pairs(X[order], pairs, np.ones(147)).best_validation_score_ > 0.7
+
+
+def test_the_copy_on_a_device_follows_the_network():
+    network, device = nn.Linear(2, 2), torch.device("meta")
+    first = copy_on(network, device)
+    assert copy_on(network, device) is first
+    network.load_state_dict(nn.Linear(2, 2).state_dict())
+    assert copy_on(network, device) is not first
+
+
+@pytest.mark.parametrize(("present", "chosen"), [("cuda", "cuda"), ("mps", "cpu")])
+def test_apples_gpu_is_used_only_on_request(monkeypatch, present, chosen):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(present))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    assert (choose_device("auto").type, choose_device(present).type) == (chosen, present)
 
 
 @pytest.mark.parametrize("place", ["forward", "backward"])

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, fields, replace
+from functools import partial
 from numbers import Real
 from os import PathLike
 from typing import Any
@@ -22,6 +23,7 @@ from metriclearn._threads import row_blocks
 from metriclearn._torch_devices import choose_device
 from metriclearn._typing import Array
 from metriclearn._validation import (
+    check_complete,
     check_count,
     check_flag,
     check_number,
@@ -30,7 +32,7 @@ from metriclearn._validation import (
 )
 from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.deep import losses
-from metriclearn.deep._checkpoints import read_checkpoint
+from metriclearn.deep._checkpoints import digest_of, read_checkpoint
 from metriclearn.deep._devices import copy_on, embed, seeded
 from metriclearn.deep._multi_tower import MultiTowerNetwork, concatenate_loaders
 from metriclearn.deep._process_group import ProcessGroup
@@ -58,8 +60,8 @@ LOSSES: dict[str, Callable[..., losses.Loss]] = {
     "multi_similarity": losses.MultiSimilarityLoss,
     "supcon": losses.SupConLoss,
 }
-# Given the share to hold out and a generator.
-Supervise = Callable[[float, np.random.Generator], Supervision]
+# It holds the labels or constraints, and is called with the share to hold out and a generator.
+Supervise = partial[Any]
 
 
 def check_network(name: str, network: Any) -> None:
@@ -154,7 +156,7 @@ class BaseSiamese(MetricLearner):
             )
         # A copy, so that a failed fit leaves the last one whole.
         towers = zip(copy.deepcopy(self._towers), domains, strict=True)
-        return [(tower, tower.reader.open(samples)) for tower, samples in towers]
+        return [(tower, tower.open(samples)) for tower, samples in towers]
 
     def _criterion(self, supervision: Supervision, n_components: int, is_warm: bool) -> Criterion:
         loss: losses.Loss
@@ -227,9 +229,10 @@ class BaseSiamese(MetricLearner):
         trainer = Trainer(
             model, criterion, loader, supervision, config, group, generator, is_aligned
         )
-        state = trainer.run(
-            started, {"seed": seed, "parameters": self._defining_parameters()}, saved
-        )
+        origin = {"seed": seed, "parameters": self._defining_parameters()}
+        if self.checkpoint is not None:
+            origin["data"] = digest_of([*domains, *supervise.args])
+        state = trainer.run(started, origin, saved)
         towers = []
         for (tower, _), augment in zip(built, augmentations, strict=True):
             tower.encoder.eval().mirror = isinstance(augment, Augmentation) and augment.flip is True
@@ -248,7 +251,7 @@ class BaseSiamese(MetricLearner):
     def _embed_domain(self, samples: Any, domain: int) -> Array:
         tower, device = self._towers[domain], choose_device(self.device, required=False)
         network = copy_on(tower.encoder, device)
-        embeddings = embed(network, tower.reader.open(samples), device, self.batch_size)
+        embeddings = embed(network, tower.open(samples), device, self.batch_size)
         if not np.isfinite(embeddings).all():
             raise ValueError("An embedding is not finite. Is X on the scale of the training data?")
         return embeddings
@@ -274,7 +277,7 @@ class BaseSiamese(MetricLearner):
         check_is_fitted(self, "head_")
         assert self.head_ is not None
         rules = {"dtype": np.float32, "ensure_non_negative": self.head_.kind == "chi2"}
-        first, second = check_array(U, **rules), check_array(V, **rules)
+        first, second = (check_array(check_complete(rows), **rules) for rows in (U, V))
         if not first.shape[1] == second.shape[1] == self._n_features_out:
             raise ValueError(f"U and V must be embeddings, of {self._n_features_out} numbers each.")
         first, second = np.broadcast_arrays(first, second)

@@ -19,6 +19,7 @@ from metriclearn._typing import Array
 from metriclearn.deep._devices import seeded
 from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
+from metriclearn.deep._readers.summary import InputSummary
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
 from metriclearn.deep._towers import Tower, TowerConfig, build_encoder
@@ -85,6 +86,7 @@ def _export_tower(tower: Tower) -> dict[str, Any]:
         "config": _fields_of(tower.config),
         "pretrained_config": pretrained,
         "weights": _weights(tower.encoder),
+        "summary": tower.summary and _fields_of(tower.summary),
     }
 
 
@@ -137,7 +139,7 @@ def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
 
 
 def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
-    check_fields("tower", saved, ["reader", "config", "pretrained_config", "weights"])
+    check_fields("tower", saved, ["reader", "config", "pretrained_config", "weights", "summary"])
     reader, config = _restore_reader(*saved["reader"]), _record_from(TowerConfig, saved["config"])
 
     def build() -> nn.Module:
@@ -150,7 +152,8 @@ def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
             body = Backbone(model.float().requires_grad_(not config.frozen))
         return build_encoder(config, reader, body)
 
-    return Tower(reader, config, _filled(build, saved["weights"]))
+    summary = saved["summary"] and _record_from(InputSummary, saved["summary"])
+    return Tower(reader, config, _filled(build, saved["weights"]), summary)
 
 
 def restore_state(model: Any, state: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from scipy import sparse
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from metriclearn.constraints import pairs_from_labels
 from metriclearn.deep.losses import ClassificationLoss, Loss
 from metriclearn.deep.miners import closest_dissimilar
 from metriclearn.deep.samplers import BalancedBatchSampler
+from metriclearn.metrics import precision_at_1
 
 Embed = Callable[[Array], Array]
 TOO_FEW_TO_HOLD_OUT = (
@@ -127,6 +129,14 @@ class LabelSupervision:
         pairs = np.column_stack([grouped[:-1], grouped[1:]])
         return self._generator.permutation(pairs[np.equal(*self.codes[pairs.T])])[:limit]
 
+    def tells_classes_apart(self, embed: Embed) -> bool:
+        """Return whether nearest neighbours share a class nearer to always than to by chance."""
+        rows = np.unique(self.similar_pairs(256))
+        if len(set(codes := self.codes[rows])) < 2:
+            return False
+        chance = np.square(np.bincount(codes) / len(codes)).sum()
+        return bool(precision_at_1(embed(rows), codes) > (1 + chance) / 2)
+
     def hard_negatives(self, embed: Embed, n_jobs: int | None) -> Array:
         return closest_dissimilar(embed(self.rows), self.codes[self.rows], n_jobs=n_jobs)
 
@@ -164,9 +174,8 @@ class PairSupervision:
         fraction: float,
         generator: np.random.Generator,
     ) -> None:
-        for name, kind in (("similar", same), ("dissimilar", ~same)):
-            if not weights[kind].any():
-                raise ValueError(f"No {name} pair has a positive weight, and training needs one.")
+        if not weights[same].any():
+            raise ValueError("No similar pair has a positive weight, and training needs one.")
         self._similar = _ConstraintSampler(pairs[same], weights[same], fraction, generator)
         self._dissimilar = _ConstraintSampler(pairs[~same], weights[~same], fraction, generator)
         kept = np.vstack([self._similar.listed, self._dissimilar.listed])
@@ -185,6 +194,63 @@ class PairSupervision:
 
     def similar_pairs(self, limit: int) -> Array:
         return self._similar.listed[:limit]
+
+
+class MatchSupervision:
+    """This supervision has only similar pairs, and takes the rest of a batch as their negatives.
+
+    Two rows that match, or that share a match, are never negatives of each other.
+    """
+
+    def __init__(
+        self,
+        pairs: Array,
+        weights: Array,
+        n_rows: int,
+        batch_size: int,
+        fraction: float,
+        generator: np.random.Generator,
+    ) -> None:
+        def graph(edges: Array) -> sparse.csr_array:
+            links = sparse.csr_array((np.ones(len(edges), bool), edges.T), (n_rows, n_rows))
+            return links + links.T + sparse.eye_array(n_rows, dtype=bool)
+
+        self._sampler = _ConstraintSampler(pairs, weights, fraction, generator)
+        listed, held = self._sampler.listed, self._sampler.held
+        self._known, self._trained = graph(pairs[weights > 0]), graph(listed)
+        self._generator, self.rows = (
+            generator,
+            np.setdiff1d(range(n_rows), np.setdiff1d(held, listed)),
+        )
+        # A quarter of a batch is left for rows drawn from all of X, which need not be in a pair.
+        self._n_pairs = max(1, 3 * batch_size // 8)
+        self._n_others = max(1, batch_size - 2 * self._n_pairs)
+        self.n_batches = -(-len(listed) // self._n_pairs)
+        anchors = generator.choice((held if fraction else listed).ravel(), 2000)
+        others = generator.integers(n_rows, size=len(anchors))
+        is_negative = (self._known[anchors] * self._known[others]).sum(axis=1) == 0
+        if not is_negative.any():
+            raise ValueError(
+                "The similar pairs link all rows of X, so none is left as a negative. Add other "
+                "rows to X, or dissimilar pairs."
+            )
+        negatives = np.column_stack([anchors, others])[is_negative]
+        self.validation = ValidationPairs(held, negatives) if fraction else None
+
+    def draw(self) -> Array:
+        others = self._generator.choice(self.rows, self._n_others)
+        return np.append(self._sampler.draw(self._n_pairs), others)
+
+    def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
+        matches = self._known[rows]
+        positive = self._trained[rows][:, rows].toarray() & (rows[:, None] != rows)
+        negative = ~(matches @ matches.T).toarray()
+        masks = torch.from_numpy(np.stack([positive, negative])).to(embeddings.device)
+        table = criterion.loss.compare_all(embeddings)
+        return criterion.loss.reduce(table, masks[0], masks[1], listed=False)
+
+    def similar_pairs(self, limit: int) -> Array:
+        return self._sampler.listed[:limit]
 
 
 class TripletSupervision:

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from metriclearn._images import is_file_or_pil
 from metriclearn._typing import Array
 from metriclearn.deep._devices import embed
-from metriclearn.deep._readers.images import ImageReader
+from metriclearn.deep._readers.images import ImageReader, check_batch_axis
 from metriclearn.deep._readers.samples import BatchLoader, Reader, evenly_spaced_rows, kind_of
 from metriclearn.deep._readers.sequences import SequenceReader
+from metriclearn.deep._readers.summary import InputSummary, ReleasedDecoding, holds_floats
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
 from metriclearn.deep.networks import CNN, MLP, Encoder, SequenceNetwork, TextNetwork
-from metriclearn.deep.pretrained import Pretrained, load_pretrained
+from metriclearn.deep.pretrained import Pretrained, ProcessingReader, load_pretrained
 
 NETWORKS = ("auto", "mlp", "linear", "cnn", "text", "sequence")
 _FOR_KIND = {"table": "mlp", "images": "cnn", "text": "text", "sequence": "sequence"}
@@ -43,6 +44,35 @@ class Tower(NamedTuple):
     reader: Reader
     config: TowerConfig
     encoder: Encoder
+    summary: InputSummary | None  # None if release 0.1, which kept none, trained the tower
+
+    def open(self, samples: Any) -> BatchLoader:
+        """Compare samples with those of the fit, and return their loader."""
+        reads_images = isinstance(self.reader, ImageReader | ProcessingReader)
+        if self.summary is None:
+            may_hold_files = reads_images and getattr(samples, "ndim", 1) == 1
+            return self.reader.open(ReleasedDecoding(samples) if may_hold_files else samples)
+        self.summary.check_kind(samples)
+        if reads_images:
+            check_batch_axis(samples, getattr(self.reader, "shape", self.summary.shape))
+        elif self.summary.kind == "images" and np.ndim(samples[0]) != len(self.summary.shape):
+            raise ValueError(
+                f"The module was fitted on arrays of shape {tuple(self.summary.shape)}, and needs "
+                "a batch of such arrays. Put a single one in a list."
+            )
+        loader = self.reader.open(samples)
+        self.summary.check_scale(samples)
+        return loader
+
+
+def _summarise(reader: Reader, samples: Any) -> InputSummary:
+    if isinstance(reader, ImageReader | ProcessingReader):
+        return InputSummary.of(samples, "images", is_numeric=True)
+    kind = kind_of(samples)
+    if isinstance(reader, SequenceReader) and kind == "table" and not holds_floats(samples):
+        kind = "sequence"
+    is_numeric = isinstance(reader, TableReader) or getattr(reader, "dtype", "") == "float32"
+    return InputSummary.of(samples, kind, is_numeric)
 
 
 class FeatureScaler(nn.Module):
@@ -146,7 +176,8 @@ def build_tower(
     elif isinstance(reader, ImageReader) and kind != "cnn":
         config = replace(config, n_outputs=int(np.prod(reader.shape)), frozen=True)
     config = replace(config, n_components=requested.n_components or config.n_outputs or 128)
-    return Tower(reader, config, build_encoder(config, reader, body)), loader
+    encoder = build_encoder(config, reader, body)
+    return Tower(reader, config, encoder, _summarise(reader, samples)), loader
 
 
 def share_tower(tower: Tower, samples: Any) -> tuple[Tower, BatchLoader]:
@@ -158,7 +189,7 @@ def share_tower(tower: Tower, samples: Any) -> tuple[Tower, BatchLoader]:
     elif isinstance(reader, ImageReader):
         reader = replace(ImageReader.fit(samples, None), shape=reader.shape)
     encoder = copy.deepcopy(tower.encoder, {id(w): w for w in tower.encoder.parameters()})
-    return Tower(reader, tower.config, encoder), reader.open(samples)
+    return Tower(reader, tower.config, encoder, _summarise(reader, samples)), reader.open(samples)
 
 
 def cache_frozen_features(

@@ -21,6 +21,7 @@ from metriclearn.deep._paired_warps import draw_warps, warp
 from metriclearn.deep._process_group import ProcessGroup
 from metriclearn.deep._readers.samples import BatchLoader, evenly_spaced_rows
 from metriclearn.deep._supervision import Criterion, LabelSupervision, Supervision
+from metriclearn.deep.augmentation import Augmentation, rotate_together
 from metriclearn.deep.networks import CNN
 from metriclearn.deep.pretrained import Backbone
 
@@ -75,7 +76,11 @@ class Trainer:
         generator: np.random.Generator,
         is_aligned: bool,
     ) -> None:
-        self._is_aligned = is_aligned
+        self._is_aligned, self._rotates = is_aligned, False
+        # All towers and processes must rotate a batch alike, so the trainer does it for them.
+        for augment in model.augmentations:
+            if isinstance(augment, Augmentation) and augment.rotate90 == 1:
+                self._rotates, augment.rotate90 = True, False
         self._model, self._criterion, self._loader = model, criterion, loader
         self._supervision, self._config = supervision, config
         self._group, self._device, self._generator = group, group.device, generator
@@ -108,22 +113,25 @@ class Trainer:
 
     def _resolve_augmentations(self) -> None:
         augmentations: list[Any] = self._model.augmentations
-        if undecided := list(filter(has_auto_flip, augmentations)):
+        if any(map(has_auto_flip, augmentations)):
             chosen = choose_flip_and_rotate90(
                 self._embed_rows, self._loader, self._supervision, augmentations
             )
-            flip, rotate90 = self._state.flip_and_rotate90 = self._group.broadcast(chosen)
-            self._set_flip_and_rotate90(undecided, flip, rotate90)
+            self._state.flip_and_rotate90 = self._group.broadcast(chosen)
+            self._set_flip_and_rotate90(*self._state.flip_and_rotate90)
 
-    @staticmethod
-    def _set_flip_and_rotate90(augmentations: list[Any], flip: bool, rotate90: bool) -> None:
+    def _set_flip_and_rotate90(self, flip: bool, rotate90: bool) -> None:
+        augmentations: list[Any] = self._model.augmentations
         for augment in filter(has_auto_flip, augmentations):
             augment.flip = flip
-            augment.rotate90 = rotate90 if augment.rotate90 == "auto" else augment.rotate90
+            # A rotated image would no longer match a partner that cannot be rotated with it.
+            self._rotates |= rotate90 and augment.rotate90 == "auto" and all(augmentations)
 
     def _load_shard(self, rows: Array) -> Batch:
         shard = self._group.shard(len(rows))
         batch = to_device(self._loader.take(rows[shard]), self._device)
+        if self._rotates:
+            batch = rotate_together(batch[0], *self._generator.integers(2, size=3)), batch[1]
         if not self._is_aligned:
             return batch
         assert isinstance(self._supervision, LabelSupervision)
@@ -174,12 +182,22 @@ class Trainer:
     def _warn_if_collapsed(self) -> None:
         rows = self._supervision.rows
         embeddings = self._embed_rows(rows[evenly_spaced_rows(len(rows), self._config.batch_size)])
-        if embeddings.var(axis=0).sum() <= 0.01 * np.square(embeddings).sum(axis=1).mean():
-            warnings.warn(
-                "The embedding has collapsed: all embeddings are nearly equal. Hard mining does "
-                "this when labels are noisy. Use mining='semi-hard' or the default loss.",
-                stacklevel=6,
-            )
+        spread, size = embeddings.var(axis=0).sum(), np.square(embeddings).sum(axis=1).mean()
+        # A small spread alone does no harm, so labels, where there are any, settle the doubt.
+        if spread > size / 100:
+            return
+        if isinstance(self._supervision, LabelSupervision):
+            if self._supervision.tells_classes_apart(self._embed_rows):
+                return
+        elif spread > size / 1000:
+            return
+        if getattr(self._criterion.loss, "mining", None) == "hard":
+            advice = "Hard mining does this when labels are noisy. Use mining='semi-hard'."
+        else:
+            advice = "Check the labels, or try a lower learning_rate or more epochs."
+        warnings.warn(
+            f"The embedding has collapsed: all embeddings are nearly equal. {advice}", stacklevel=6
+        )
 
     def _identity(self) -> dict[str, Any]:
         """Describe this fit by its size, its first batch, and that batch's embeddings."""
@@ -200,6 +218,7 @@ class Trainer:
 
     def _resume(self, saved: dict[str, Any], identity: dict[str, Any]) -> None:
         is_same = all(saved[name] == identity[name] for name in ("parameters", "rows"))
+        is_same &= saved.get("data", identity["data"]) == identity["data"]  # version 1 has none
         if not (is_same and torch.allclose(saved["probe"], identity["probe"], atol=1e-3)):
             raise ValueError(
                 f"{self._config.checkpoint} is the checkpoint of a fit with other data or "
@@ -212,7 +231,7 @@ class Trainer:
         self._generator.bit_generator.state = saved["generator"]
         vars(self._state).update(saved["state"])
         if self._state.flip_and_rotate90:
-            self._set_flip_and_rotate90(self._model.augmentations, *self._state.flip_and_rotate90)
+            self._set_flip_and_rotate90(*self._state.flip_and_rotate90)
         if saved["hard_negatives"] is not None and isinstance(self._supervision, LabelSupervision):
             self._supervision.sampler.hard_negatives = saved["hard_negatives"].numpy()
 

@@ -13,6 +13,15 @@ from metriclearn._validation import check_flag_or_auto, check_number
 from metriclearn.base import estimator_parameters
 
 
+def rotate_together(
+    batches: tuple[Tensor, ...], vertical: int, horizontal: int, diagonal: int
+) -> tuple[Tensor, ...]:
+    """Reflect all batches in the chosen axes, which gives any of the square's eight symmetries."""
+    axes = [2] * vertical + [3] * horizontal
+    transposes = diagonal and all(images.shape[2] == images.shape[3] for images in batches)
+    return tuple((images.flip(axes).mT if transposes else images.flip(axes)) for images in batches)
+
+
 @estimator_parameters
 class Augmentation(BaseEstimator):
     """An augmentation applies a random affine map and random lighting to each image of a batch.
@@ -68,11 +77,9 @@ class Augmentation(BaseEstimator):
             check_number(name, getattr(self, name), allow_low=True)
         check_flag_or_auto("flip", self.flip)
         check_flag_or_auto("rotate90", self.rotate90)
-        n_images, _, height, width = images.shape
         if self.rotate90 != "auto" and self.rotate90:
-            *flipped, transposed = torch.randint(2, (3,)).tolist()
-            images = images.flip([axis for axis in (2, 3) if flipped[axis - 2]])
-            images = images.mT if transposed and height == width else images
+            (images,) = rotate_together((images,), *torch.randint(2, (3,)).tolist())
+        n_images, _, height, width = images.shape
 
         def draw(size: float, *shape: int) -> Tensor:
             return size * (2 * torch.rand(n_images, *shape, device=images.device) - 1)

@@ -93,8 +93,8 @@ class CrossDomainSiamese(BaseSiamese):
     checkpoint_every : int, default=500
         The number of steps between checkpoints.
     device : str or torch.device, default="auto"
-        Where the network runs. "auto" takes a GPU if there is one. ``transform`` uses the CPU if
-        the device is absent.
+        Where the network runs. "auto" takes a GPU if there is one, other than Apple's "mps".
+        ``transform`` uses the CPU if the device is absent.
     n_jobs : int, optional
         The number of threads for distances and for the search for hard negatives. The network
         follows ``torch.set_num_threads``.
@@ -239,7 +239,7 @@ class CrossDomainSiamese(BaseSiamese):
                 (names_a, in_a), (names_b, in_b) = encode_labels(y, n_a), encode_labels(y_b, n_b)
                 if not set(names_a) & set(names_b):
                     raise ValueError("y and y_b have no class in common.")
-                _, codes = encode_labels(np.concatenate([names_a[in_a], names_b[in_b]]))
+                _, codes = encode_labels([*names_a[in_a].tolist(), *names_b[in_b].tolist()])
             elif n_a == n_b:
                 codes = np.tile(encode_labels(np.arange(n_a) if y is None else y, n_a)[1], 2)
             else:

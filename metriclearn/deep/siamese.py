@@ -1,5 +1,6 @@
 """This module holds the estimator with one network."""
 
+from functools import partial
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -7,22 +8,28 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
+    check_complete,
     check_indices,
     check_pair_labels,
     check_weights,
     encode_labels,
     unchanged_on_error,
 )
-from metriclearn.deep._base import BaseSiamese
+from metriclearn.deep._base import BaseSiamese, Supervise
 from metriclearn.deep._readers.samples import (
     BatchLoader,
     DatasetField,
     as_samples,
     count,
-    dataset_labels,
     kind_of,
+    labels_within,
 )
-from metriclearn.deep._supervision import LabelSupervision, PairSupervision, TripletSupervision
+from metriclearn.deep._supervision import (
+    LabelSupervision,
+    MatchSupervision,
+    PairSupervision,
+    TripletSupervision,
+)
 from metriclearn.deep._towers import Tower, build_tower
 
 
@@ -91,8 +98,8 @@ class Siamese(BaseSiamese):
     checkpoint_every : int, default=500
         The number of steps between checkpoints.
     device : str or torch.device, default="auto"
-        Where the network runs. "auto" takes a GPU if there is one. ``transform`` uses the CPU if
-        the device is absent.
+        Where the network runs. "auto" takes a GPU if there is one, other than Apple's "mps".
+        ``transform`` uses the CPU if the device is absent.
     n_jobs : int, optional
         The number of threads for distances and for the search for hard negatives. The network
         follows ``torch.set_num_threads``.
@@ -150,12 +157,12 @@ class Siamese(BaseSiamese):
         self.__dict__.pop("feature_names_in_", None)
         is_table = kind_of(samples) == "table" and not isinstance(samples, DatasetField)
         if is_table and self.network != "sequence":
-            validate_data(self, samples, accept_sparse="csr")
+            validate_data(self, check_complete(samples), accept_sparse="csr")
         return samples
 
     def _check_columns(self, samples: Any) -> None:
-        if hasattr(self, "n_features_in_"):
-            validate_data(self, samples, accept_sparse="csr", reset=False)
+        if hasattr(self, "n_features_in_") and kind_of(samples) == "table":
+            validate_data(self, check_complete(samples), accept_sparse="csr", reset=False)
 
     def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, BatchLoader]]:
         return [build_tower(self.network, domains[0], self._requested_config(), self._image_size())]
@@ -166,9 +173,11 @@ class Siamese(BaseSiamese):
         Parameters
         ----------
         X : samples
-            A table, or a collection of images, strings or lists of tokens.
+            A table, a collection of images, strings or lists of tokens, or the path of a folder
+            with one subfolder of images for each class.
         y : array-like of shape (n_samples,)
-            The class of each sample. It may be left out if X is a Dataset of ``(sample, label)``.
+            The class of each sample. It may be left out if X is such a folder, or a Dataset of
+            ``(sample, label)``.
 
         Returns
         -------
@@ -177,9 +186,9 @@ class Siamese(BaseSiamese):
         """
         with unchanged_on_error(self):
             samples = self._training_samples(X)
-            _, codes = encode_labels(dataset_labels(X) if y is None else y, count(samples))
+            _, codes = encode_labels(labels_within(X, samples) if y is None else y, count(samples))
             sizes = self.batch_size, self.n_per_class
-            self._train([samples], lambda *rest: LabelSupervision(codes, *sizes, *rest))
+            self._train([samples], partial(LabelSupervision, codes, *sizes))
         return self
 
     def fit_pairs(
@@ -190,6 +199,9 @@ class Siamese(BaseSiamese):
         sample_weight: ArrayLike | None = None,
     ) -> Self:
         """Learn from pairs that are marked similar or dissimilar. Both kinds weigh the same.
+
+        If all pairs are similar, the negatives of a row are the other rows of X, less its known
+        matches and their matches.
 
         Parameters
         ----------
@@ -210,10 +222,16 @@ class Siamese(BaseSiamese):
         with unchanged_on_error(self):
             samples = self._training_samples(X)
             listed = check_indices("pairs", pairs, 2, count(samples))
-            marks = check_pair_labels(same, len(listed)), check_weights(sample_weight, len(listed))
-            self._train(
-                [samples], lambda *rest: PairSupervision(listed, *marks, self.batch_size, *rest)
-            )
+            similar = check_pair_labels(same, len(listed))
+            weights = check_weights(sample_weight, len(listed))
+            supervise: Supervise
+            if weights[~similar].any():
+                supervise = partial(PairSupervision, listed, similar, weights, self.batch_size)
+            else:
+                supervise = partial(
+                    MatchSupervision, listed, weights, count(samples), self.batch_size
+                )
+            self._train([samples], supervise)
         return self
 
     def fit_triplets(
@@ -239,9 +257,7 @@ class Siamese(BaseSiamese):
             samples = self._training_samples(X)
             listed = check_indices("triplets", triplets, 3, count(samples))
             weights = check_weights(sample_weight, len(listed))
-            self._train(
-                [samples], lambda *rest: TripletSupervision(listed, weights, self.batch_size, *rest)
-            )
+            self._train([samples], partial(TripletSupervision, listed, weights, self.batch_size))
         return self
 
     def _embed(self, X: SamplesLike) -> Array:

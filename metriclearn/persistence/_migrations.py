@@ -25,6 +25,7 @@ ADDED_IN_2: dict[str, Fields] = {
     "BaseLMNN": {"backend": "threads", "device": "auto"},
     "BaseSiamese": {"checkpoint": None, "checkpoint_every": 500},
     "CrossDomainSiamese": {"aligned": False, "aligned_": False},
+    "tower": {"summary": None},
 }
 
 

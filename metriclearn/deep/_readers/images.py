@@ -1,13 +1,22 @@
 """This module reads images from arrays, files or PIL."""
 
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from metriclearn._images import channels_first, decode, is_file_or_pil
+from metriclearn._images import (
+    channels_first,
+    decode,
+    has_high_depth,
+    image_suffixes,
+    is_file_or_pil,
+    nominal_range,
+    open_image,
+)
 from metriclearn._typing import Array
 from metriclearn.deep._readers.samples import (
     BatchLoader,
@@ -22,18 +31,34 @@ LONGEST_SIDE = 64
 MAX_CACHED_BYTES = 2**29
 
 
-def _as_array(sample: Any) -> Array:
+def _as_array(sample: Any) -> tuple[Array, str]:
+    """Return one image as a batch, and its source: "array", "8-bit" or "high-depth"."""
     if not is_file_or_pil(sample):
-        return channels_first(np.asarray(sample)[None])
-    colours = channels_first(np.asarray(decode(sample))[None])
-    return colours[:, :1] if (colours == colours[:, :1]).all() else colours
+        return channels_first(np.asarray(sample)[None]), "array"
+    if has_high_depth(image := open_image(sample)):
+        return np.asarray(image)[None, None], "high-depth"
+    colours = channels_first(np.asarray(decode(image))[None])
+    return colours[:, :1] if (colours == colours[:, :1]).all() else colours, "8-bit"
+
+
+def check_batch_axis(samples: Any, fitted_shape: list[int]) -> None:
+    """Refuse one colour image that would be read as a stack of grey ones."""
+    if is_file_or_pil(samples[0]) or len(shape := np.shape(samples[0])) != 2:
+        return
+    has_channels_last = shape[1] <= 4 and list(shape) != fitted_shape[-2:]
+    has_channels_first = len(fitted_shape) == 3 and len(samples) == fitted_shape[0] in (3, 4)
+    if has_channels_last or (has_channels_first and hasattr(samples, "shape")):
+        raise ValueError(
+            f"X has the shape {(len(samples), *shape)}, which may be one image without a batch "
+            "axis. Pass [image] for one image, or X[:, None] for a stack of grey ones."
+        )
 
 
 @dataclass
 class ImageReader:
     """This reader gives image batches of one ``shape``, with ``black`` at 0 and ``white`` at 1.
 
-    Those two are in the units of arrays. Files always run from 0 to 255.
+    Those two are in the units of arrays and high-depth files. 8-bit files run from 0 to 255.
     """
 
     shape: list[int]
@@ -42,16 +67,28 @@ class ImageReader:
 
     @classmethod
     def fit(cls, samples: Any, size: tuple[int, int] | None, longest: float = LONGEST_SIDE) -> Self:
+        # A stray file is named now, and not when a batch happens to draw it.
+        if is_file_or_pil(samples[0]) and not isinstance(samples, DatasetField):
+            suffixes = image_suffixes()
+            for path in samples:
+                if isinstance(path, str | PathLike) and not str(path).lower().endswith(suffixes):
+                    open_image(path)
         shapes, black, white = [], 0.0, 0.0
         for row in evenly_spaced_rows(len(samples), 64):
-            image = _as_array(samples[row])
+            image, source = _as_array(samples[row])
             check_finite(image, row[None])
             shapes.append(image.shape[1:])
-            black, white = min(black, float(image.min())), max(white, float(image.max()))
+            if source != "8-bit":
+                black, white = min(black, float(image.min())), max(white, float(image.max()))
         if black == 0 and white <= 255:
-            white = 1.0 if 0 < white <= 1 and not is_file_or_pil(samples[0]) else 255.0
+            white = max(1.0, white) if 0 < white < 2 else 255.0
         channels, *sides = np.array(shapes).T
         typical = np.median(sides, axis=1)
+        if not size and typical[1] <= 4 and typical[0] > longest:
+            raise ValueError(
+                f"Samples of shape {shapes[0][1:]} look like signals, not images. Flatten them to "
+                "rows, pass a torch module as network, or set image_size if they are images."
+            )
         height, width = size or np.ceil(typical * min(1, longest / typical.max()))
         return cls([int(channels.max()), int(height), int(width)], black, white)
 
@@ -70,11 +107,14 @@ class ImageReader:
         return batch.expand(-1, n_channels, -1, -1)
 
     def _read(self, sample: Any, row: Array) -> torch.Tensor:
-        image = _as_array(sample)
+        image, source = _as_array(sample)
         check_finite(image, row[None])
-        return self._conform(
-            image, *((0, 255) if is_file_or_pil(sample) else (self.black, self.white))
-        )
+        if source == "8-bit":
+            return self._conform(image, 0, 255)
+        if source == "high-depth" and self.black == 0 and self.white in (1, 255):
+            # A fit on such a range says nothing about the depth of this file.
+            return self._conform(image, *nominal_range(image))
+        return self._conform(image, self.black, self.white)
 
     def open(self, samples: Any) -> BatchLoader:
         if isinstance(samples, np.ndarray) and samples.ndim > 1:

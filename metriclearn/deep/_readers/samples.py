@@ -1,17 +1,21 @@
 """This module recognises the containers that hold samples, and the kind of sample inside."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
+from itertools import islice
 from os import PathLike
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from PIL import Image
 from scipy import sparse
 from torch.utils.data import Dataset
 
+from metriclearn._images import image_suffixes, list_images
 from metriclearn._typing import Array, SamplesLike
+from metriclearn._validation import unwrap
 
 
 @dataclass(frozen=True)
@@ -43,32 +47,51 @@ class DatasetField(Sequence):
         item = self._dataset[range(len(self))[row]]
         is_record = isinstance(item, tuple)
         item = item[self._field] if is_record else None if self._field else item
-        return item.detach().cpu().numpy() if isinstance(item, torch.Tensor) else item
+        return unwrap(item)
 
 
-def dataset_labels(X: SamplesLike) -> Any:
-    """Return the labels of a Dataset of ``(sample, label)``, and otherwise None."""
+def _is_folder(X: SamplesLike) -> bool:
+    return isinstance(X, str | PathLike) and os.path.isdir(X)
+
+
+def labels_within(X: SamplesLike, samples: Any) -> Any:
+    """Return the labels of a folder or of a Dataset of ``(sample, label)``, and otherwise None."""
+    if _is_folder(X):
+        if loose := [path for path in samples if path.parent == Path(X)]:
+            raise ValueError(f"{loose[0]} has no class. Move it into the subfolder of its class.")
+        return [path.relative_to(X).parts[0] for path in samples]
     if isinstance(X, Dataset) and isinstance(X[0], tuple) and len(X[0]) > 1:
-        return np.array(list(DatasetField(X, 1)))
+        return [np.asarray(label).tolist() for label in DatasetField(X, 1)]
     return None
+
+
+def _first_sample(samples: Any) -> Any:
+    """Return the first sample that has a type to go by, which None, NaN and NA have not."""
+    typed = (
+        sample
+        for sample in islice(samples, 10_000)
+        if isinstance(sample, Sized | PathLike | Image.Image)
+    )
+    return next(typed, None)
 
 
 def as_samples(X: SamplesLike) -> Any:
     """Return a table, an array or a sequence of samples. Nothing large is copied."""
+    if _is_folder(X):
+        return list_images(X)[0]
     if isinstance(X, str | bytes | PathLike | Image.Image):
-        raise ValueError("X is a single sample. Pass a list of samples, even if it has only one.")
-    if isinstance(X, torch.Tensor):
-        X = X.detach().cpu().numpy()
-    elif isinstance(X, Dataset):
-        X = DatasetField(X)
-    elif not (isinstance(X, Sequence | np.ndarray) or sparse.issparse(X) or hasattr(X, "columns")):
+        raise ValueError(
+            "X is a single sample, and not a folder. Pass a list of samples, even of only one."
+        )
+    X = DatasetField(X) if isinstance(X, Dataset) else unwrap(X)
+    if not (isinstance(X, Sequence | np.ndarray) or sparse.issparse(X) or hasattr(X, "columns")):
         X = np.asarray(X)
     shape = X.shape if hasattr(X, "shape") else (len(X),)
     if not shape or shape[0] == 0:
         raise ValueError(f"X must be a list or an array of samples, but its shape is {shape}.")
     if shape[1:] == (1,) and not sparse.issparse(X):
         column = np.asarray(X)[:, 0]
-        return column if isinstance(column[0], str | PathLike) else X
+        return column if isinstance(_first_sample(column), str | PathLike) else X
     return X
 
 
@@ -76,15 +99,21 @@ def count(samples: Any) -> int:
     return samples.shape[0] if hasattr(samples, "shape") else len(samples)
 
 
+def _look_like_paths(strings: Any) -> bool:
+    """Return whether most strings end like images or name files, or any is an image file."""
+    names = [str(strings[row]) for row in evenly_spaced_rows(len(strings), 20)]
+    suffixes = image_suffixes()
+    clues = np.array([(name.lower().endswith(suffixes), os.path.isfile(name)) for name in names])
+    return bool(clues.any(axis=1).mean() > 0.5 or clues.all(axis=1).any())
+
+
 def kind_of(samples: Any) -> str:
     """Return the kind of the samples: "table", "images", "text" or "sequence"."""
     if sparse.issparse(samples) or hasattr(samples, "columns"):
         return "table"
-    first = samples[0]
+    first = _first_sample(samples)
     if isinstance(first, str):
-        endings = tuple(Image.registered_extensions())
-        names = (str(samples[row]).lower() for row in evenly_spaced_rows(len(samples), 20))
-        return "images" if all(name.endswith(endings) for name in names) else "text"
+        return "images" if _look_like_paths(samples) else "text"
     if isinstance(first, PathLike | Image.Image) or np.ndim(first) >= 2:
         return "images"
     if isinstance(first, list | tuple) and (not first or isinstance(first[0], str)):
@@ -107,4 +136,4 @@ def as_strings(samples: Any) -> list[str]:
 def check_finite(values: Array, rows: Array) -> None:
     is_finite = np.isfinite(values.reshape(len(values), -1)).all(axis=1)
     if not is_finite.all():
-        raise ValueError(f"Row {rows[is_finite.argmin()]} of X contains NaN or infinity.")
+        raise ValueError(f"Row {rows[is_finite.argmin()]} of X contains NaN, infinity or a mask.")

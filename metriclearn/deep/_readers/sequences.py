@@ -45,10 +45,15 @@ class SequenceReader:
         return cls(tokens, min(MAX_POSITIONS, max(map(len, sequences))))
 
     def open(self, samples: Any) -> BatchLoader:
+        lists = _token_lists(samples)
+        if any(isinstance(s, str) for s in lists) and max(map(len, self.tokens)) > 1:
+            raise ValueError(
+                "The model reads lists of tokens, and would take a string for single characters. "
+                "Split each string into its tokens."
+            )
         numbers = {token: number for number, token in enumerate(self.tokens, start=2)}
         sequences = [
-            np.array([numbers.get(token, 1) for token in sequence], np.int32)
-            for sequence in _token_lists(samples)
+            np.array([numbers.get(token, 1) for token in sequence], np.int32) for sequence in lists
         ]
 
         def take(rows: Array) -> torch.Tensor:

@@ -12,6 +12,7 @@ from sklearn.utils import check_array
 from metriclearn._linalg import BLOCK_ENTRIES, dense
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples
+from metriclearn._validation import check_complete
 from metriclearn.deep._readers.samples import (
     BatchLoader,
     DatasetField,
@@ -23,7 +24,7 @@ from metriclearn.deep._readers.samples import (
 
 def _check_table(samples: Any) -> Samples:
     samples = list(samples) if isinstance(samples, DatasetField) else samples
-    return check_array(samples, accept_sparse="csr", input_name="X")
+    return check_array(check_complete(samples), accept_sparse="csr", input_name="X")
 
 
 @dataclass
@@ -76,6 +77,8 @@ class PassthroughReader:
             is_array = hasattr(samples, "shape")
             values = dense(samples[rows]) if is_array else np.stack([samples[row] for row in rows])
             check_finite(values.astype(np.float64), rows)
+            if self.dtype == "int64" and (values % 1).any():
+                raise ValueError("The model was fitted on token numbers, but X holds fractions.")
             return torch.from_numpy(values.astype(self.dtype))
 
         return BatchLoader(count(samples), take)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn import config_context
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
@@ -19,6 +20,7 @@ N_UNKNOWN_BUCKETS = 2048
 _N_HASHES = 2**22
 
 
+@config_context(transform_output="default")  # a frame cannot hold sparse terms
 def _hashed(strings: list[str]) -> Samples:
     shared = {"n_features": _N_HASHES, "alternate_sign": False, "norm": None, "binary": True}
     words = HashingVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **shared)
