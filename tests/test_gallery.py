@@ -3,7 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -11,9 +14,9 @@ from scipy.spatial.distance import cdist
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from metriclearn import LMNN, CrossDomainSiamese, Gallery
+from metriclearn import LMNN, CrossDomainSiamese, Gallery, Siamese
 from metriclearn.distances import _segments
-from tests.support import blobs, seeds, small_problem
+from tests.support import blobs, make_images, seeds, small_problem
 
 
 @given(seeds, st.sampled_from(["f4", "f8"]), st.sampled_from([0, 1e4]), st.integers(1, 3))
@@ -45,7 +48,7 @@ def test_a_pipeline_recognises_from_one_example_and_no_sample_is_kept():
         .set_output(transform="pandas")
         .fit(X, y)
     )
-    gallery = Gallery(model).enroll(new[:3], ["a", "b", "c"])
+    gallery = Gallery(model, threshold=np.inf).enroll(new[:3], ["a", "b", "c"])
     assert np.mean(gallery.identify(new) == np.array(["a", "b", "c"])[new_y]) > 0.85
     assert new[0].tobytes() not in pickle.dumps(gallery)
     assert pickle.loads(pickle.dumps(gallery)).identities == ["a", "b", "c"]
@@ -86,7 +89,43 @@ def test_queries_see_whole_changes_while_another_thread_enrols():
 def test_queries_and_enrolled_samples_may_be_of_different_domains():
     words, numbers = ["one", "two", "three"], [[1.0], [2.0], [3.0]]
     model = CrossDomainSiamese(max_epochs=60, random_state=0).fit(words, numbers)
-    assert Gallery(model).enroll(numbers, [1, 2, 3]).identify(words).tolist() == [1, 2, 3]
+    gallery = Gallery(model).enroll(numbers, [1, 2, 3])
+    with pytest.warns(UserWarning, match="name a stranger"):
+        assert gallery.identify(words).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(torch.tensor, np.array, pd.Series, pl.Series, iter),
+        lambda ids: list(torch.tensor(ids)),
+        lambda ids: pd.DataFrame({"id": ids}),
+        lambda ids: pl.DataFrame({"id": ids}),
+    ],
+)
+def test_ids_keep_their_values_in_any_container(form):
+    identities = Gallery(None).enroll(np.eye(2), form([2**60 + 1, 3])).identities
+    assert (identities, set(map(type, identities))) == ([2**60 + 1, 3], {int})
+
+
+@pytest.mark.parametrize("nothing", [[], np.empty((0, 10)), pd.DataFrame()])
+def test_no_samples_give_empty_results(nothing):
+    gallery = Gallery(StandardScaler().fit(blobs()[0]), threshold=1).enroll(blobs()[0][:3], "a")
+    assert len(gallery.enroll(nothing, [])) == 3
+    assert gallery.identify(nothing).shape == gallery.verify(nothing, []).shape == (0,)
+    assert [part.shape for part in gallery.search(nothing, 2)] == [(0, 2)] * 2
+
+
+def test_queries_are_compared_with_what_the_model_was_fitted_on():
+    grey, y = make_images()
+    images = np.stack([grey, grey // 2, 255 - grey], axis=-1)
+    model = Siamese(width=4, max_epochs=1, random_state=0).fit(images / 255, y)
+    gallery = Gallery(model, threshold=np.inf).enroll(images[:6] / 255, y[:6])
+    with pytest.raises(ValueError, match=r"batch|list"):
+        gallery.enroll(images[0] / 255, "me")
+    assert len(gallery) == 6
+    with pytest.warns(UserWarning, match="another range"):
+        gallery.identify(images)
 
 
 def test_an_empty_gallery_knows_nobody():
@@ -101,7 +140,17 @@ def test_an_empty_gallery_knows_nobody():
     [
         (lambda g: g.enroll([[1, 1], [2, 2]], ["b"]), "2 samples"),
         (lambda g: g.enroll([[1, 1]], [None]), "string or a number"),
+        (lambda g: g.enroll([[1, 1], [2, 2]], b"ab"), "bytes"),
+        (lambda g: g.enroll([[1, 1], [2, 2]], {"b", "c"}), "no order"),
+        (lambda g: g.enroll([[1, 1], [2, 2]], pd.DataFrame(np.eye(2))), "one column"),
+        (lambda g: g.enroll([[1, 1]], np.array([5], "datetime64[ns]")), "dates"),
+        (lambda g: g.enroll([[1, 1]], [np.timedelta64(5, "ns")]), "dates"),
+        (lambda g: g.enroll([[1, 1]], pd.Series([5], dtype="datetime64[ns]")), "dates"),
+        (lambda g: g.enroll([[1, 1]], pd.Series([pd.NA], dtype="Int64")), "missing"),
+        (lambda g: g.enroll([[1, 1]], np.ma.masked_equal([7], 7)), "missing"),
+        (lambda g: g.enroll([], ["b"]), "0 samples"),
         (lambda g: g.enroll([[1, np.nan]], "b"), "NaN"),
+        (lambda g: g.enroll(np.ma.masked_equal([[1, 7]], 7), "b"), "NaN"),
         (lambda g: g.enroll([[1, 1, 1]], "b"), "2 numbers"),
         (lambda g: g.enroll([[1, 1e200]], "b"), "overflow"),
         (lambda g: g.remove(["a", "z"]), "'z' is not enrolled"),

@@ -1,8 +1,11 @@
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from scipy import sparse
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import fbeta_score
@@ -13,6 +16,8 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from metriclearn import MLKR, MMC, NCA, CrossDomainSiamese, PairClassifier, Siamese, metrics
 from metriclearn.constraints import pairs_from_labels
 from tests.support import FROM_CLASSES, blobs, build, make_images, seeds, small_problem
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*a few large groups")
 
 EUCLIDEAN = FrozenEstimator(FunctionTransformer())
 
@@ -109,6 +114,40 @@ def test_a_frozen_model_is_only_calibrated():
         model.set_params(threshold="false_accept", false_accept_rate=1e-3).fit(PAIRS, SAME)
 
 
+def test_ready_embeddings_need_no_learner():
+    plain, frozen = (PairClassifier(learner).fit(PAIRS, SAME) for learner in (None, EUCLIDEAN))
+    assert_array_equal(plain.predict_proba(NEW_PAIRS), frozen.predict_proba(NEW_PAIRS))
+
+
+def frames(pairs):
+    return tuple(pd.DataFrame(side, columns=list("abcdefghij")) for side in pairs.swapaxes(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("form", "has_names"),
+    [
+        (frames, True),
+        (lambda pairs: [pl.DataFrame(side.to_dict("list")) for side in frames(pairs)], True),
+        (lambda pairs: pd.concat(frames(pairs), axis=1, keys=["old", "new"]), True),
+        (lambda pairs: [[pd.Series(row, list("abcdefghij")) for row in p] for p in pairs], True),
+        (lambda pairs: tuple(map(sparse.coo_matrix, pairs.swapaxes(0, 1))), False),
+        (lambda pairs: [[sparse.csr_array(row[None]) for row in pair] for pair in pairs], False),
+    ],
+)
+def test_pairs_of_frames_and_of_sparse_rows_give_the_model_of_the_array(form, has_names):
+    pairs, same = PAIRS[::4], SAME[::4]
+    model, expected = (PairClassifier(MMC()).fit(given, same) for given in (form(pairs), pairs))
+    assert hasattr(model.learner_, "feature_names_in_") == has_names
+    assert_allclose(model.predict_proba(form(pairs)), expected.predict_proba(pairs), atol=1e-6)
+
+
+def test_no_pairs_give_empty_results():
+    model = PairClassifier(MMC()).fit(PAIRS, SAME)
+    for nothing in ([], PAIRS[:0], frames(PAIRS[:0])):
+        assert model.predict(nothing).shape == (0,)
+        assert model.predict_proba(nothing).shape == (0, 2)
+
+
 def test_a_head_scores_pairs_of_images():
     pairs, same = pairs_of(*make_images(), 100)
     learner = Siamese(loss="logistic", width=16, max_epochs=8, random_state=0)
@@ -136,6 +175,9 @@ def test_pairs_of_strings_and_of_two_domains():
     [
         ({}, np.zeros((600, 2), int), SAME, r"X\[indices\]"),
         ({}, [["a", "b", "c"]], [1], "shape"),
+        ({}, (frames(PAIRS)[0], frames(PAIRS)[1][1:]), SAME, "600 and 599"),
+        ({}, (frames(PAIRS)[0], frames(PAIRS)[1].iloc[:, ::-1]), SAME, "same columns"),
+        ({}, np.ma.masked_greater(PAIRS, 9), SAME, "NaN"),
         ({}, PAIRS, SAME[1:], "label for each"),
         ({}, PAIRS, np.ones(600), "no dissimilar"),
         ({}, PAIRS, 2 * SAME, "booleans"),

@@ -39,6 +39,12 @@ class Segment(NamedTuple):
         n_tiles = max(1, _SEGMENT_ENTRIES // (TILE_WIDTH * rows.shape[1]))
         return cls(np.zeros((n_tiles * TILE_WIDTH, rows.shape[1] + 1), rows.dtype), 0)
 
+    @classmethod
+    def of(cls, rows: Array) -> "Segment":
+        """Make a segment that is just large enough for these rows."""
+        capacity = -(-len(rows) // TILE_WIDTH) * TILE_WIDTH
+        return cls(np.zeros((capacity, rows.shape[1] + 1), rows.dtype), 0).extended(rows)
+
     @property
     def rows(self) -> Array:
         return self.space[: self.size, :-1]
@@ -53,7 +59,9 @@ class Segment(NamedTuple):
         return Segment(self.space, self.size + len(rows))
 
 
-def _search_group(segments: Sequence[Segment], first: int, queries: Array, k: int) -> Matches:
+def _search_group(
+    segments: Sequence[Segment], first: int, queries: Array, k: int, skipped: Array
+) -> Matches:
     n_queries, n_columns = queries.shape
     probes = np.ones((n_queries, n_columns + 1), queries.dtype)
     probes[:, :-1] = queries
@@ -63,19 +71,35 @@ def _search_group(segments: Sequence[Segment], first: int, queries: Array, k: in
     scores = np.empty((n_queries, TILE_WIDTH), queries.dtype)
     for space, size in segments:
         tiles = space.reshape(-1, TILE_WIDTH, n_columns + 1)[: -(-size // TILE_WIDTH)]
-        bound = probes, tiles, True, half_norms, 0.5 + _rounding(queries)
-        skipped = np.zeros((n_queries, 2), np.int64)
         nearest_within(
-            read_only(queries), read_only(space[:size]), first, *bound, skipped, scores, *matches
+            read_only(queries),
+            read_only(space[:size]),
+            first,
+            probes,
+            tiles,
+            True,
+            half_norms,
+            0.5 + _rounding(queries),
+            skipped - first,
+            scores,
+            *matches,
         )
         first += size
     return matches
 
 
 def search_segments(
-    segments: Sequence[Segment], queries: Array, k: int, workers: Workers
+    segments: Sequence[Segment],
+    queries: Array,
+    k: int,
+    workers: Workers,
+    skipped: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Return the squared distances and positions of the k nearest rows to each query."""
+    """Return the squared distances and positions of the k nearest rows to each query.
+
+    Queries must have the rows' dtype. Query q ignores the positions in ``range(*skipped[q])``.
+    """
+    ranges = np.zeros((len(queries), 2), np.int64) if skipped is None else skipped
     firsts = np.cumsum([0, *(segment.size for segment in segments)]).tolist()
     blocks = row_blocks(len(queries), max(1, min(256, BLOCK_ENTRIES // k)))
     # Threads share the segments, which also speeds up a single query.
@@ -85,7 +109,7 @@ def search_segments(
         tasks = [(group, block) for block in blocks[wave] for group in groups]
         found = workers.map(
             lambda task: _search_group(
-                segments[task[0]], firsts[task[0].start], queries[task[1]], k
+                segments[task[0]], firsts[task[0].start], queries[task[1]], k, ranges[task[1]]
             ),
             tasks,
         )

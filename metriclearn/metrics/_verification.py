@@ -1,6 +1,5 @@
 """Error rates of "same or different", and the thresholds that give them."""
 
-import warnings
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,7 +26,7 @@ class OperatingPoints(NamedTuple):
         if is_same.all() or not is_same.any():
             raise ValueError(f"There is no {'dissimilar' if is_same.any() else 'similar'} pair.")
         false_accepts, true_accepts, scores = roc_curve(is_same, -values, drop_intermediate=False)
-        return cls(false_accepts, true_accepts, _between(-scores[1:]))
+        return cls(false_accepts, true_accepts, thresholds_around(-scores[1:]))
 
     def most_accurate(self, share_same: float) -> float:
         accuracy = share_same * self.true_accepts - (1 - share_same) * self.false_accepts
@@ -52,29 +51,12 @@ class OperatingPoints(NamedTuple):
         return float(self.thresholds[merits.argmax()])
 
 
-def _between(rising: Array) -> Array:
+def thresholds_around(rising: Array) -> Array:
     """Return thresholds below, between and above distinct values."""
     middles = np.minimum((rising[:-1] + rising[1:]) / 2, np.nextafter(rising[1:], -np.inf))
     # Rounding in another batch must not carry an end point across its threshold.
     below, above = rising[[0, -1]] + 1e-5 * np.abs(rising[[0, -1]]) * [-1, 1]
     return np.r_[np.nextafter(below, -np.inf), middles, np.nextafter(above, np.inf)]
-
-
-def warn_if_too_few(n_impostors: int, false_accept_rate: float) -> None:
-    if n_impostors * false_accept_rate < 1 - 1e-9:
-        warnings.warn(
-            f"A false-accept rate of {false_accept_rate:g} cannot be measured on {n_impostors} "
-            f"impostors. The threshold rejects them all, but its true rate may be about "
-            f"{1 / (n_impostors + 1):.2g}. Calibrate on more data.",
-            stacklevel=3,
-        )
-
-
-def threshold_against(impostor_distances: Array, false_accept_rate: float) -> float:
-    """Return the loosest threshold that accepts no more than this share of the impostors."""
-    distinct, counts = np.unique(impostor_distances, return_counts=True)
-    allowed = false_accept_rate * len(impostor_distances) * (1 + 1e-12)
-    return float(_between(distinct)[np.searchsorted(counts.cumsum(), allowed, side="right")])
 
 
 def equal_error_rate(same: ArrayLike, distances: ArrayLike) -> float:

@@ -73,7 +73,7 @@ class VerificationDisplay(Display):
             The display, already drawn.
         """
         distances = classifier.pair_distances(pairs)
-        has_head = hasattr(steps_of(classifier.learner_)[-1], "score_embeddings")
+        has_head = any(hasattr(step, "score_embeddings") for step in steps_of(classifier.learner_))
         quantity = "negated log-odds" if has_head else "distance"
         return cls(y, distances, classifier.threshold_, quantity).plot(ax)
 

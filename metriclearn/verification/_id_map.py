@@ -50,7 +50,7 @@ class IdMap:
                 f"The gallery holds embeddings of {stored.shape[1]} numbers, "
                 f"but these have {embeddings.shape[1]}."
             )
-        largest = max(float(embeddings.max()), -float(embeddings.min()))
+        largest = max(float(embeddings.max(initial=0)), -float(embeddings.min(initial=0)))
         if largest > np.sqrt(float(np.finfo(stored.dtype).max) / (16 * stored.shape[1])):
             raise ValueError(f"Squared distances would overflow {stored.dtype}. Scale X down.")
         return embeddings.astype(stored.dtype, copy=False)

@@ -9,6 +9,7 @@ from sklearn.utils import check_array
 
 from metriclearn._linalg import dense
 from metriclearn._typing import Array
+from metriclearn._validation import check_complete
 from metriclearn.base import MetricLearner
 from metriclearn.distances import paired_distances
 
@@ -34,12 +35,18 @@ def has_two_domains(model: Any) -> bool:
     return any(getattr(step, "_has_two_domains", False) for step in steps_of(model))
 
 
+def is_empty(X: Any) -> bool:
+    """Say whether X is a list, an array or a frame with no samples."""
+    return len(X) == 0 if isinstance(X, list | tuple) else getattr(X, "shape", ())[:1] == (0,)
+
+
 def embed(model: Any, X: Any, second_domain: bool = False) -> Array:
     """Return the embeddings of X. With ``model=None``, X already holds embeddings."""
     for step in steps_of(model):
         is_second = second_domain and isinstance(step, MetricLearner) and step._has_two_domains
         X = step._embed_other(X) if is_second else step.transform(X)
-    return check_array(dense(X), dtype=[np.float64, np.float32], input_name="The embedding of X")
+    name = "The embedding of X"
+    return check_array(check_complete(dense(X), name), dtype=["f8", "f4"], input_name=name)
 
 
 def dissimilarities(model: Any, first: Array, second: Array) -> Array:

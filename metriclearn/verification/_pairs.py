@@ -1,13 +1,17 @@
 """Read pairs of samples, and split them into a training set and a calibration set."""
 
+import sys
 from hashlib import blake2b
 from os import PathLike
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from metriclearn._typing import Array
+from metriclearn._validation import unwrap
 from metriclearn.constraints._classes import linked_groups
+from metriclearn.verification._models import is_empty
 
 # With fewer identities than this, the model will meet the same ones again.
 FEWEST_IDENTITIES = 10
@@ -18,34 +22,73 @@ LARGEST_PERSON_SHARE = 0.2
 def _as_numbers(samples: list[Any]) -> Any:
     """Stack rows of numbers in an array, and leave strings, images and token lists as they are."""
     first = samples[0]
+    if all(map(sparse.issparse, samples)):
+        return sparse.vstack([sample.reshape(1, -1) for sample in samples], format="csr")
+    if all(hasattr(sample, "to_frame") and hasattr(sample, "iloc") for sample in samples):
+        return sys.modules["pandas"].DataFrame(samples)
     is_row = isinstance(first, list | tuple | np.ndarray) and np.asarray(first).dtype.kind in "biuf"
     if is_row and all(np.shape(sample) == np.shape(first) for sample in samples):
         return np.array(samples)
     return samples
 
 
+def _is_table(samples: Any) -> bool:
+    return sparse.issparse(samples) or hasattr(samples, "columns")
+
+
+def count(samples: Any) -> int:
+    return samples.shape[0] if hasattr(samples, "shape") else len(samples)
+
+
 def sides_of(pairs: Any) -> tuple[Any, Any]:
     """Return the first samples of the pairs, and the second samples."""
+    if is_empty(pairs):
+        return [], []
+    if getattr(getattr(pairs, "columns", None), "nlevels", 1) == 2:
+        pairs = [pairs[side] for side in pairs.columns.unique(level=0)]
+    if isinstance(pairs, list | tuple) and len(pairs) == 2 and any(map(_is_table, pairs)):
+        first, second = (side.tocsr() if sparse.issparse(side) else side for side in pairs)
+        if count(first) != count(second):
+            raise ValueError(f"The two sides have {count(first)} and {count(second)} rows.")
+        return first, second
     if not isinstance(pairs, list | tuple):
-        pairs = np.asarray(pairs)
+        pairs = np.asarray(unwrap(pairs))
     if isinstance(pairs, np.ndarray) and pairs.dtype.kind in "biuf":
-        if pairs.ndim < 3 or pairs.shape[1] != 2 or len(pairs) == 0:
+        if pairs.ndim < 3 or pairs.shape[1] != 2:
             raise ValueError(
                 f"pairs must hold samples, in the shape (m, 2, ...), not {pairs.shape}. "
                 "For row indices into X, pass X[indices]."
             )
         return pairs[:, 0], pairs[:, 1]
     is_listed = isinstance(pairs, list | tuple) or pairs.ndim > 0
-    if not (is_listed and len(pairs)) or any(
+    if not is_listed or any(
         not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2 for pair in pairs
     ):
-        raise ValueError("pairs must be a list or array of pairs of samples, of shape (m, 2, ...).")
-    first, second = (_as_numbers([pair[side] for pair in pairs]) for side in (0, 1))
+        raise ValueError(
+            "pairs must be a list or array of pairs of samples, of shape (m, 2, ...), or two "
+            "frames or sparse matrices. For two arrays, pass np.stack([left, right], axis=1)."
+        )
+    first, second = (_as_numbers(unwrap([pair[side] for pair in pairs])) for side in (0, 1))
     return first, second
 
 
 def take(samples: Any, rows: Array) -> Any:
-    return samples[rows] if isinstance(samples, np.ndarray) else [samples[row] for row in rows]
+    if hasattr(samples, "shape"):
+        return getattr(samples, "iloc", samples)[rows]
+    return [samples[row] for row in rows]
+
+
+def stacked(first: Any, second: Any) -> Any:
+    """Return the first side's samples followed by the second's, in the same kind of container."""
+    if not (_is_table(first) or _is_table(second)):
+        return _as_numbers([*first, *second])
+    if sparse.issparse(first) and sparse.issparse(second):
+        return sparse.vstack([first, second], format="csr")
+    if type(first) is not type(second) or list(first.columns) != list(second.columns):
+        raise ValueError("Both sides must be one kind of table, with the same columns in order.")
+    if hasattr(first, "iloc"):
+        return sys.modules["pandas"].concat([first, second], ignore_index=True)
+    return sys.modules["polars"].concat([first, second], how="vertical_relaxed")
 
 
 def _key(sample: Any) -> Any:
@@ -57,17 +100,26 @@ def _key(sample: Any) -> Any:
     return values.shape, blake2b(values.tobytes(), digest_size=16).digest()
 
 
-def distinct_samples(first: Any, second: Any) -> tuple[Any, Array]:
-    """Return each distinct sample once, and the pairs as indices into those samples."""
+def _keys(samples: Any) -> list[Any]:
+    """Return a hashable value for each sample, which is equal for equal samples."""
+    if sparse.issparse(samples):
+        rows = samples.tolil()
+        return [(*columns, *values) for columns, values in zip(rows.rows, rows.data, strict=True)]
+    if hasattr(samples, "columns"):
+        return [_key(row) for row in samples.to_numpy()]
+    return [_key(sample) for sample in samples]
+
+
+def number_samples(first: Any, second: Any) -> tuple[Array, Array]:
+    """Number the distinct samples, and return the pairs as those numbers.
+
+    The second result holds each distinct sample's row in ``stacked(first, second)``.
+    """
     numbers: dict[Any, int] = {}
-    samples: list[Any] = []
-    indices = []
-    for pair in zip(first, second, strict=True):
-        for sample in pair:
-            indices.append(numbers.setdefault(_key(sample), len(numbers)))
-            if len(samples) < len(numbers):
-                samples.append(sample)
-    return _as_numbers(samples), np.reshape(indices, (-1, 2))
+    both = zip(_keys(first), _keys(second), strict=True)
+    pairs = np.array([[numbers.setdefault(key, len(numbers)) for key in pair] for pair in both])
+    rows, sides = np.divmod(np.unique(pairs, return_index=True)[1], 2)
+    return pairs, rows + sides * len(pairs)
 
 
 def looks_like_classes(groups: Array, similar: Array) -> bool:

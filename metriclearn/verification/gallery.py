@@ -6,26 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from metriclearn._linalg import BLOCK_ENTRIES
-from metriclearn._threads import row_blocks, start_workers
+from metriclearn._threads import start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_count, check_number
-from metriclearn.metrics._verification import threshold_against, warn_if_too_few
+from metriclearn.verification._calibration import gallery_threshold, nearest_other_ids
 from metriclearn.verification._id_map import IdMap
-from metriclearn.verification._models import check_model, embed
-
-
-def _check_ids(ids: Any, n_samples: int | None = None) -> Array:
-    """Return the ids as an array of Python objects. A single id stands for every sample."""
-    is_single = isinstance(ids, str) or not np.iterable(ids)
-    names = [ids] if is_single else ids.tolist() if isinstance(ids, np.ndarray) else ids
-    names = [name.item() if isinstance(name, np.generic) else name for name in names]
-    for name in names:
-        if not isinstance(name, str | int | float) or name != name:
-            raise ValueError(f"An id must be a string or a number, not {name!r:.60}.")
-    if n_samples is not None and not is_single and len(names) != n_samples:
-        raise ValueError(f"X has {n_samples} samples, but there are {len(names)} ids.")
-    return np.array(names * (n_samples or 1) if is_single else names, dtype=object)
+from metriclearn.verification._ids import check_ids
+from metriclearn.verification._models import check_model, embed, is_empty
 
 
 class Gallery:
@@ -54,6 +41,8 @@ class Gallery:
     ----------
     Phillips, Grother and Micheals (2011). Evaluation methods in face recognition. Handbook of Face
     Recognition, 2nd edition.
+
+    Angelopoulos, Bates, Fisch, Lei and Schuster (2024). Conformal risk control. ICLR.
 
     Examples
     --------
@@ -101,7 +90,7 @@ class Gallery:
 
     def _restore_state(self, state: dict[str, Any]) -> None:
         for rows, ids in state["contents"]:
-            self._id_map = self._id_map.plus(embed(None, rows), _check_ids(ids, len(rows)))
+            self._id_map = self._id_map.plus(embed(None, rows), check_ids(ids, len(rows)))
         self._calibrated_size = state["calibrated_size"]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,8 +116,11 @@ class Gallery:
         self
             This gallery.
         """
+        if is_empty(X):
+            check_ids(ids, 0)
+            return self
         embeddings = embed(self.model, X, second_domain=True)
-        names = _check_ids(ids, len(embeddings))
+        names = check_ids(ids, len(embeddings))
         with self._lock:
             before, self._id_map = len(self), self._id_map.plus(embeddings, names)
         if self._calibrated_size and before <= 2 * self._calibrated_size < len(self):
@@ -152,7 +144,7 @@ class Gallery:
         self
             This gallery.
         """
-        names = _check_ids(ids)
+        names = check_ids(ids)
         with self._lock:
             if unknown := set(names) - set(self._id_map.embeddings_of(names)):
                 raise ValueError(f"{unknown.pop()!r} is not enrolled, so nothing was removed.")
@@ -177,6 +169,8 @@ class Gallery:
             In rising order. Ties go to the earlier enrolment.
         """
         check_count("k", k)
+        if is_empty(X):
+            return np.empty(shape := (0, min(k, len(self))), object), np.empty(shape)
         embeddings = embed(self.model, X)
         with start_workers(self.n_jobs) as workers:
             return self._id_map.search(embeddings, k, workers)
@@ -192,12 +186,18 @@ class Gallery:
         Returns
         -------
         ndarray of object, of shape (n_samples,)
-            With no threshold, no sample is a stranger.
+            With no threshold, no sample is a stranger, and a warning says so.
         """
         threshold, (ids, distances) = self.threshold, self.search(X, 1)
         if ids.size == 0:
             return np.full(len(ids), None)
-        if threshold is not None:
+        if threshold is None:
+            warnings.warn(
+                "The gallery has no threshold, so identify will name a stranger as the nearest "
+                "id. Call calibrate, or set threshold=float('inf') if there are no strangers.",
+                stacklevel=2,
+            )
+        else:
             ids[distances > threshold] = None
         return ids[:, 0]
 
@@ -219,8 +219,10 @@ class Gallery:
         id_map, threshold = self._id_map, self.threshold
         if threshold is None:
             raise ValueError("verify needs a threshold. Call calibrate, or set threshold.")
+        if is_empty(X):
+            return np.zeros(len(check_ids(ids, 0)), bool)
         embeddings = id_map.conform(embed(self.model, X))
-        claims = _check_ids(ids, len(embeddings))
+        claims = check_ids(ids, len(embeddings))
         stored = {
             name: np.array(rows, float) for name, rows in id_map.embeddings_of(claims).items()
         }
@@ -231,18 +233,21 @@ class Gallery:
             ]
         )
 
-    def calibrate(self, X: SamplesLike, ids: Any, false_accept_rate: float = 0.01) -> Self:
-        """Set the threshold so that a search of the whole gallery admits this share of strangers.
+    def calibrate(self, X: SamplesLike, ids: Any = None, false_accept_rate: float = 0.01) -> Self:
+        """Set a threshold at which a search of the gallery admits at most this share of strangers.
 
-        Each sample plays a stranger: it is searched against every id but its own. Use people on
-        whom the model was not trained, enrolled or not, and calibrate again as the gallery grows.
+        Each sample plays a stranger: it is searched against every id but its own. The rate is a
+        bound on the mean over calibration sets, for new people who are like these. Use people on
+        whom the model was not trained, and calibrate again as the gallery grows.
 
         Parameters
         ----------
         X : samples
-            At least ``1 / false_accept_rate`` of them, and better ten times that.
-        ids : array-like of shape (n_samples,)
-            Who they really are.
+            Samples of at least ``1 / false_accept_rate - 1`` people who are not enrolled, or of
+            twice as many who are. Ten times that gives a looser and steadier threshold.
+        ids : array-like of shape (n_samples,), optional
+            Who they really are. Each sample without an id, or with None, counts as a different
+            person who is not enrolled.
         false_accept_rate : float, default=0.01
             The share of strangers that may be admitted.
 
@@ -250,21 +255,18 @@ class Gallery:
         -------
         self
             This gallery.
+
+        Raises
+        ------
+        ValueError
+            If there are too few people for this rate. The message says how many more are needed.
         """
         check_number("false_accept_rate", false_accept_rate, high=1)
-        id_map, embeddings = self._id_map, embed(self.model, X)
-        names = _check_ids(ids, len(embeddings))
-        k, nearest_others = 1 + max(map(len, id_map.embeddings_of(names).values()), default=0), []
+        id_map = self._id_map
+        embeddings = id_map.conform(embed(self.model, X))
+        names = check_ids(ids, len(embeddings), allow_none=True)
         with start_workers(self.n_jobs) as workers:
-            for block in row_blocks(len(names), BLOCK_ENTRIES // k):
-                found, distances = id_map.search(embeddings[block], k, workers)
-                is_other = found != names[block, None]
-                nearest_others.append(distances.min(axis=1, where=is_other, initial=np.inf))
-        impostors = np.concatenate(nearest_others)
-        impostors = impostors[np.isfinite(impostors)]
-        if len(impostors) == 0:
-            raise ValueError("No sample could be mistaken for another id. Enrol identities first.")
-        warn_if_too_few(len(impostors), false_accept_rate)
-        self.threshold = threshold_against(impostors, false_accept_rate)
+            distances, enrolled = nearest_other_ids(id_map.contents(), embeddings, names, workers)
+        self.threshold = gallery_threshold(distances, names, enrolled, false_accept_rate)
         self._calibrated_size = len(id_map)
         return self

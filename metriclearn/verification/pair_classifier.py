@@ -23,14 +23,17 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.constraints._classes import linked_groups
-from metriclearn.metrics._verification import OperatingPoints, warn_if_too_few
+from metriclearn.metrics._verification import OperatingPoints
+from metriclearn.verification._calibration import pair_threshold
 from metriclearn.verification._models import check_model, dissimilarities, embed, has_two_domains
 from metriclearn.verification._pairs import (
-    distinct_samples,
+    count,
     hold_out_pairs,
     hold_out_people,
     looks_like_classes,
+    number_samples,
     sides_of,
+    stacked,
     take,
 )
 
@@ -40,7 +43,7 @@ RULES = ("accuracy", "f_beta", "equal_error", "false_accept")
 def _is_frozen(model: Any) -> bool:
     if isinstance(model, Pipeline):
         return all(_is_frozen(step) or step in (None, "passthrough") for _, step in model.steps)
-    return isinstance(model, FrozenEstimator)
+    return model is None or isinstance(model, FrozenEstimator)
 
 
 def _learn(model: Any, samples: Any, pairs: Array, same: Array) -> None:
@@ -65,6 +68,17 @@ def _learn(model: Any, samples: Any, pairs: Array, same: Array) -> None:
         )
 
 
+def _people_in(first: Any, second: Any, same: Array, identities: Any) -> tuple[Array, bool]:
+    """Number who is in each pair, and say whether those are people and not large classes."""
+    if identities is None:
+        pairs, _ = number_samples(first, second)
+        groups = linked_groups(pairs[same], pairs.max() + 1)
+        return groups[pairs], not looks_like_classes(groups, pairs[same])
+    if np.shape(identities) != (len(same), 2):
+        raise ValueError(f"identities must have shape {len(same), 2}: {np.shape(identities)}.")
+    return read_labels(np.asanyarray(identities, object).ravel())[1].reshape(-1, 2), True
+
+
 def _fit_sigmoid(distances: Array, same: Array, share_same: float) -> tuple[float, float]:
     """Fit Platt's sigmoid, with each kind of pair weighted back to its share of all pairs."""
     centre, spread = distances.mean(), distances.std() or 1.0
@@ -82,16 +96,17 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
 
     Parameters
     ----------
-    learner : estimator
+    learner : estimator or None
         Any learner, or a Pipeline that ends in one. ``FrozenEstimator(model)`` is not trained
-        again, and all pairs then calibrate it.
+        again, and all pairs then calibrate it. With None, the pairs hold embeddings.
     threshold : {"accuracy", "f_beta", "equal_error", "false_accept"} or float, default="accuracy"
         Maximise the accuracy or F-beta, balance the two error rates, accept all that
         ``false_accept_rate`` allows, or use the given distance.
     beta : float, default=1.0
         The weight of recall against precision, for ``threshold="f_beta"``.
     false_accept_rate : float, default=0.01
-        The share of dissimilar pairs that ``threshold="false_accept"`` may accept.
+        The share of dissimilar pairs that ``threshold="false_accept"`` may accept. Where the pairs
+        are of people, the threshold allows for how few they are, and warns if they are too few.
     validation_fraction : float, default=0.3
         The share that is held out from training.
     random_state : int, RandomState or Generator, default=0
@@ -152,30 +167,26 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         check_number("false_accept_rate", self.false_accept_rate, high=1)
         check_number("validation_fraction", self.validation_fraction, high=1)
 
-    def _train(self, first: Any, second: Any, same: Array, identities: ArrayLike | None) -> Array:
+    def _train(self, first: Any, second: Any, same: Array, people: Array, by_people: bool) -> Array:
         """Fit the learner on some of the pairs, and return the positions of the others."""
-        samples, pairs = distinct_samples(first, second)
-        groups = linked_groups(pairs[same], pairs.max() + 1)
-        if identities is None:
-            people = groups[pairs]
-        elif np.shape(identities) == pairs.shape:
-            people = read_labels(np.ravel(identities))[1].reshape(-1, 2)
-        else:
-            raise ValueError(f"identities must have shape {pairs.shape}: {np.shape(identities)}.")
         generator = make_generator(self.random_state)
-        if identities is None and looks_like_classes(groups, pairs[same]):
-            fitted, held = hold_out_pairs(same, self.validation_fraction, generator)
-        else:
+        if by_people:
             fitted, held = hold_out_people(people, same, self.validation_fraction, generator)
+        else:
+            fitted, held = hold_out_pairs(same, self.validation_fraction, generator)
         if has_two_domains(self.learner_):
             matched = np.flatnonzero(fitted & same)
             self.learner_.fit(take(first, matched), take(second, matched), people[matched, 0])
         else:
+            pairs, rows = number_samples(first, second)
             used, pairs = np.unique(pairs[fitted], return_inverse=True)
-            _learn(self.learner_, take(samples, used), pairs.reshape(-1, 2), same[fitted])
+            samples = take(stacked(first, second), rows[used])
+            _learn(self.learner_, samples, pairs.reshape(-1, 2), same[fitted])
         return np.flatnonzero(held)
 
-    def _choose_threshold(self, distances: Array, same: Array, share_same: float) -> float:
+    def _choose_threshold(
+        self, distances: Array, same: Array, share_same: float, people: Array | None
+    ) -> float:
         points = OperatingPoints.of(same, distances)
         match self.threshold:
             case "accuracy":
@@ -184,8 +195,16 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
                 return points.best_f_beta(share_same, self.beta)
             case "equal_error":
                 return points.equal_errors()
+            case "false_accept" if people is not None:
+                return pair_threshold(distances[~same], people[~same], self.false_accept_rate)
             case "false_accept":
-                warn_if_too_few(int(np.count_nonzero(~same)), self.false_accept_rate)
+                warnings.warn(
+                    f"A false-accept rate of {self.false_accept_rate:g} cannot be measured on "
+                    f"{np.count_nonzero(~same):,} dissimilar pairs of a few large groups. It is "
+                    "met on those pairs, but not assured for new people. If the groups are "
+                    "people, pass identities.",
+                    stacklevel=3,
+                )
                 return float(points.thresholds[points.loosest_within(self.false_accept_rate)])
         return float(self.threshold)
 
@@ -195,12 +214,14 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         pairs : array-like of shape (m, 2, ...)
-            Pairs of rows, images, strings or whatever else the learner takes.
+            Pairs of rows, images, strings or whatever else the learner takes. Frames and sparse
+            matrices come as ``(left, right)``, with a row for each pair in both, or as one frame
+            from ``pd.concat([left, right], axis=1, keys=["left", "right"])``.
         y : array-like of shape (m,)
             Booleans, 0 and 1, or -1 and +1. True and 1 mean the same.
         identities : array-like of shape (m, 2), optional
-            Who is in each pair, so that whole people are held out. By default, samples that
-            similar pairs link count as one person.
+            Who is in each pair, so that whole people are held out and counted. By default,
+            samples that similar pairs link count as one person.
 
         Returns
         -------
@@ -210,20 +231,29 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         with unchanged_on_error(self):
             self._check_parameters()
             first, second = sides_of(pairs)
-            same = check_pair_labels(y, len(first), "y")
+            same = check_pair_labels(y, count(first), "y")
             if same.all() or not same.any():
                 raise ValueError(f"y marks no {'dissimilar' if same.any() else 'similar'} pair.")
-            self.classes_, self.learner_ = np.unique(np.asarray(y)), clone(self.learner)
+            self.classes_, self.learner_ = np.unique(np.asarray(y)), clone(self.learner, safe=False)
+            people, by_people = np.empty((len(same), 0)), False
+            if self.threshold == "false_accept" or not _is_frozen(self.learner_):
+                people, by_people = _people_in(first, second, same, identities)
             share_same = float(same.mean())
             if not _is_frozen(self.learner_):
-                held = self._train(first, second, same, identities)
-                first, second, same = take(first, held), take(second, held), same[held]
+                held = self._train(first, second, same, people, by_people)
+                first, second, same, people = (
+                    take(part, held) for part in (first, second, same, people)
+                )
             distances = self._measure(first, second)
-            self.threshold_ = self._choose_threshold(distances, same, share_same)
+            self.threshold_ = self._choose_threshold(
+                distances, same, share_same, people if by_people else None
+            )
             self._sigmoid = _fit_sigmoid(distances, same, share_same)
         return self
 
     def _measure(self, first: Any, second: Any) -> Array:
+        if count(first) == 0:
+            return np.empty(0)
         embeddings = embed(self.learner_, first), embed(self.learner_, second, True)
         return dissimilarities(self.learner_, *embeddings)
 
