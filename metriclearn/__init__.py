@@ -19,6 +19,7 @@ from metriclearn.linear import (
     LMNNClassifier,
 )
 from metriclearn.persistence import load, save
+from metriclearn.retrieval import RetrievalAdapter
 from metriclearn.verification.gallery import Gallery
 from metriclearn.verification.pair_classifier import PairClassifier
 
@@ -45,6 +46,7 @@ __all__ = [
     "Gallery",
     "LMNNClassifier",
     "PairClassifier",
+    "RetrievalAdapter",
     "constraints",
     "distances",
     "load",

@@ -1,0 +1,173 @@
+"""This module chooses on held-out queries how far an adapter moves from the raw embedding."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from metriclearn._typing import Array
+from metriclearn.metrics._corpus import query_blocks, ranks_of_matches, scores_by_query
+from metriclearn.retrieval._corpus import Corpus, highest
+from metriclearn.retrieval._lexical import LexicalIndex
+from metriclearn.retrieval._maps import Maps, Shifts, project
+from metriclearn.retrieval._training import Trainer, sample_rows
+
+N_FOLDS = 5
+# Folds are added until this many queries are held out.
+ENOUGH_HELD_OUT = 1000
+DEPTH = 10
+# In a larger corpus, candidates are compared on this many random documents and the hard negatives.
+MOST_COMPARED = 10_000
+HARD_NEGATIVES = 10
+# Training ends once this many steps have added less than LEAST_PROGRESS to the score.
+PATIENCE, LEAST_PROGRESS = 40, 1e-3
+
+ALPHAS = (0.0, 0.3, 1.0, 3.0, math.inf)
+SHIFTS = (0.0, 0.15, 0.4, 1.0)
+LEXICAL_WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)
+
+
+class Setting(NamedTuple):
+    """A setting says how long to train, how much identity to blend in and how far to shift."""
+
+    n_iter: int = 0
+    alpha: float = math.inf
+    shift: float = 0.0
+
+
+class Fold(NamedTuple):
+    """A fold names the queries that train and those that are held out."""
+
+    training: Array
+    held: Array
+
+
+def assured_gain(scores: Array, reference: Array, n_errors: float) -> float:
+    """Return the mean gain of the queries' scores, less a number of its standard errors."""
+    gains = scores - reference
+    # The added term keeps a handful of queries that happen to agree from looking certain.
+    squares = np.sum((gains - gains.mean()) ** 2) + 0.1
+    return float(gains.mean() - n_errors * np.sqrt(squares) / len(gains))
+
+
+def _best(candidates: Sequence[Array], reference: Array) -> int:
+    return int(np.argmax([assured_gain(scores, reference, 1) for scores in candidates]))
+
+
+def _checkpoints(max_iter: int) -> Iterator[int]:
+    steps = 0
+    while steps < max_iter:
+        yield steps
+        steps = max(4, 2 * steps) if steps < 32 else steps * 3 // 2
+    yield max_iter
+
+
+def _ndcg(ranks: Array, matches: sparse.csr_array, depth: int = DEPTH) -> Array:
+    return scores_by_query(ranks, matches, depth)[f"ndcg@{depth}"]
+
+
+class Validation:
+    """A validation scores candidates by the nDCG of queries that their training never saw."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        queries: Array,
+        documents: Array,
+        matches: sparse.csr_array,
+        generator: np.random.Generator,
+    ) -> None:
+        self._trainer, self._queries = trainer, queries
+        self._whole = documents, matches
+        order = generator.permutation(len(queries))
+        n_parts = max(min(N_FOLDS, len(order)), len(order) // ENOUGH_HELD_OUT)
+        parts = np.array_split(order, n_parts)[: -(-ENOUGH_HELD_OUT * n_parts // len(order))]
+        self._folds = [Fold(np.setdiff1d(order, held), held) for held in parts]
+        self._pool = self._whole
+        if len(documents) > 2 * MOST_COMPARED:
+            rows = self._pooled_rows(generator)
+            self._pool = documents[rows], matches[:, rows]
+        self._weights: list[Array] = []
+
+    def _pooled_rows(self, generator: np.random.Generator) -> Array:
+        documents, matches = self._whole
+        held = np.concatenate([fold.held for fold in self._folds])
+        raw = Corpus(documents, None, Shifts.none())
+        rows = [matches[held].indices, sample_rows(len(documents), MOST_COMPARED, generator)]
+        for block in query_blocks(len(held), len(documents)):
+            rows.append(highest(raw.scores(self._queries[held[block]]), HARD_NEGATIVES)[0].ravel())
+        return np.unique(np.concatenate(rows))
+
+    def _searches(
+        self, setting: Setting | None, whole: bool
+    ) -> Iterator[tuple[Array, Array, Corpus, sparse.csr_array]]:
+        """Yield each fold's held rows, mapped queries, corpus and matches. None is no learning."""
+        documents, matches = self._whole if whole else self._pool
+        for (training, held), weights in zip(self._folds, self._weights, strict=True):
+            maps, shifts = Maps(), Shifts.none()
+            if setting is not None:
+                maps = self._trainer.maps(weights, setting.alpha)
+            if setting is not None and setting.shift:
+                known = project(self._queries[training], maps.query)
+                shifts = Shifts.toward_queries(known, matches[training], setting.shift)
+            corpus = Corpus(documents, maps.document, shifts)
+            yield held, project(self._queries[held], maps.query), corpus, matches[held]
+
+    def scores(self, setting: Setting | None, *, whole: bool = True, depth: int = DEPTH) -> Array:
+        """Return each held-out query's nDCG, in the whole corpus or in the pool."""
+
+        def of(queries: Array, corpus: Corpus, matches: sparse.csr_array) -> Array:
+            ranks = ranks_of_matches(lambda block: corpus.scores(queries[block]), matches)
+            return _ndcg(ranks, matches, depth)
+
+        return np.concatenate([of(*search[1:]) for search in self._searches(setting, whole)])
+
+    def _train(self, alpha: float, max_iter: int) -> int:
+        """Train the folds side by side, keep their best weights and return that number of steps."""
+        descents = [self._trainer.descend(fold.training) for fold in self._folds]
+        best_score, best_steps, best_weights, done = -math.inf, 0, self._weights, -1
+        for steps in _checkpoints(max_iter):
+            self._weights = [next(islice(path, steps - done - 1, None)) for path in descents]
+            # With no cut-off, the score sees progress even before matches reach the first page.
+            depth, done = len(self._pool[0]), steps
+            score = self.scores(Setting(steps, alpha), whole=False, depth=depth).mean()
+            if score > best_score + LEAST_PROGRESS:
+                best_score, best_steps, best_weights = score, steps, self._weights
+            elif steps >= best_steps + PATIENCE:
+                break
+        self._weights = best_weights
+        return best_steps
+
+    def choose(self, alphas: Sequence[float], shifts: Sequence[float], max_iter: int) -> Setting:
+        """Choose the number of steps, then alpha, and then the documents' shift."""
+        setting = Setting(self._train(alphas[0], max_iter), alphas[0], shifts[0])
+        raw = self.scores(None, whole=False)
+
+        def best_of(settings: list[Setting]) -> Setting:
+            return settings[_best([self.scores(each, whole=False) for each in settings], raw)]
+
+        setting = best_of([setting._replace(alpha=alpha) for alpha in alphas])
+        return best_of([setting._replace(shift=shift) for shift in shifts])
+
+    def choose_lexical_weight(
+        self,
+        setting: Setting | None,
+        lexical: LexicalIndex,
+        texts: list[str],
+        weights: Sequence[float],
+    ) -> tuple[float, float]:
+        """Return the best weight of the lexical score, and the mean nDCG with it."""
+        found: list[list[Array]] = [[] for _ in weights]
+        for held, queries, corpus, matches in self._searches(setting, whole=True):
+            for block in query_blocks(*matches.shape):
+                cosines, own = corpus.cosines(queries[block]), matches[block]
+                overlaps = lexical.scores([texts[row] for row in held[block]])
+                for weight, parts in zip(weights, found, strict=True):
+                    mixed = (1 - weight) * cosines + weight * overlaps
+                    parts.append(_ndcg(ranks_of_matches(mixed.__getitem__, own), own))
+        scores = [np.concatenate(parts) for parts in found]
+        best = _best(scores, scores[0])
+        return weights[best], float(scores[best].mean())
