@@ -10,7 +10,7 @@ from scipy import sparse
 from metriclearn._linalg import BLOCK_ENTRIES
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
-from metriclearn._validation import check_count
+from metriclearn._validation import check_complete, check_count
 
 # A block of queries is scored against the whole corpus at once, in at most 512 MB of float32.
 MOST_SCORES = 2**27
@@ -29,9 +29,9 @@ def query_blocks(n_queries: int, n_documents: int) -> list[slice]:
 
 def read_embeddings(name: str, embeddings: Any) -> Array:
     """Check a table of embeddings block by block, so that a memmap is never copied."""
-    if sparse.issparse(embeddings) or np.ma.is_masked(embeddings):
-        raise ValueError(f"{name} must be dense embeddings, not a sparse or a masked array.")
-    rows = np.asarray(embeddings)
+    if sparse.issparse(embeddings):
+        raise ValueError(f"{name} must be dense. Reduce a sparse matrix with TruncatedSVD.")
+    rows = np.asarray(check_complete(embeddings, name))
     if rows.ndim != 2 or rows.shape[1] == 0 or rows.dtype.kind not in "biuf":
         raise ValueError(
             f"{name} must be numbers of shape (n_rows, n_features), with a row for each "
@@ -47,7 +47,7 @@ def read_embeddings(name: str, embeddings: Any) -> Array:
 
 def read_rows(name: str, rows: ArrayLike, n_rows: float, lowest: int = 0) -> Array:
     """Check an array of row numbers."""
-    numbers = np.asarray(rows)
+    numbers = np.asarray(check_complete(rows, name))
     if numbers.dtype.kind not in "iuf" or (numbers != np.floor(numbers)).any():
         raise ValueError(f"{name} must be whole row numbers, not ids, flags or fractions.")
     if (outside := numbers[(numbers < lowest) | (numbers >= n_rows)]).size:
@@ -62,7 +62,7 @@ def read_matches(
     pairs: ArrayLike, relevance: ArrayLike | None, n_queries: int, n_documents: int | None
 ) -> sparse.csr_array:
     """Return the positive grades, with a row for each query and a column for each document."""
-    pairs = np.asarray(pairs)
+    pairs = np.asarray(check_complete(pairs, "pairs"))
     if pairs.ndim != 2 or pairs.shape[1] != 2 or len(pairs) == 0:
         raise ValueError(
             "pairs must have the shape (n_pairs, 2), with a query's row and a document's row in "
@@ -71,7 +71,9 @@ def read_matches(
     queries = read_rows("The queries in pairs", pairs[:, 0], n_queries)
     limit = np.inf if n_documents is None else n_documents
     documents = read_rows("The documents in pairs", pairs[:, 1], limit)
-    grades = np.ones(len(pairs)) if relevance is None else np.asarray(relevance, dtype=np.float64)
+    grades = np.ones(len(pairs))
+    if relevance is not None:
+        grades = np.asarray(check_complete(relevance, "relevance"), dtype=np.float64)
     if grades.shape != (len(pairs),):
         raise ValueError(
             f"relevance must hold a grade for each of {len(pairs)} pairs, "
@@ -99,7 +101,7 @@ def inner_products(queries: Array, documents: Array) -> Array:
     return scores
 
 
-def _ranks_in_block(scores: Array, matches: sparse.csr_array) -> Iterator[int]:
+def _ranks_in_block(scores: Array, matches: sparse.csr_array) -> Iterator[Any]:
     for query, document in zip(queries_of(matches), matches.indices, strict=True):
         row, own = scores[query], scores[query, document]
         yield 1 + np.count_nonzero(row[:document] >= own) + np.count_nonzero(row[document:] > own)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -25,7 +26,11 @@ HARD_NEGATIVES = 10
 # Training ends once this many steps have added less than LEAST_PROGRESS to the score.
 PATIENCE, LEAST_PROGRESS = 40, 1e-3
 
-ALPHAS = (0.0, 0.3, 1.0, 3.0, math.inf)
+# The raw embedding counts as much as this many queries, which gives the cautious alpha.
+PRIOR_QUERIES = 64
+# Learning is used if its gain in nDCG is at least this, after this many standard errors are taken.
+LEAST_GAIN, GAIN_ERRORS = 0.003, 1.25
+
 SHIFTS = (0.0, 0.15, 0.4, 1.0)
 LEXICAL_WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)
 
@@ -141,16 +146,31 @@ class Validation:
         self._weights = best_weights
         return best_steps
 
-    def choose(self, alphas: Sequence[float], shifts: Sequence[float], max_iter: int) -> Setting:
-        """Choose the number of steps, then alpha, and then the documents' shift."""
-        setting = Setting(self._train(alphas[0], max_iter), alphas[0], shifts[0])
-        raw = self.scores(None, whole=False)
+    def choose(self, alpha: float | None, shifts: Sequence[float], max_iter: int) -> Setting:
+        """Choose the number of steps, then alpha unless it is given, and then the shift."""
+        first = PRIOR_QUERIES / len(self._queries) if alpha is None else alpha
+        setting = Setting(self._train(first, max_iter), first, shifts[0])
+        pooled = cache(partial(self.scores, whole=False))
 
         def best_of(settings: list[Setting]) -> Setting:
-            return settings[_best([self.scores(each, whole=False) for each in settings], raw)]
+            return settings[_best(list(map(pooled, settings)), pooled(None))]
 
-        setting = best_of([setting._replace(alpha=alpha) for alpha in alphas])
+        if alpha is None:
+            # A few queries cannot tell a bold map from a lucky one, so it needs clear evidence.
+            alphas = [(1 + first) / share - 1 for share in (1, 0.75, 0.5, 0.25)] + [math.inf]
+            setting = best_of([setting._replace(alpha=each) for each in alphas])
+            bold = setting._replace(alpha=0.0)
+            setting = bold if assured_gain(pooled(bold), pooled(setting), 2) > 0 else setting
         return best_of([setting._replace(shift=shift) for shift in shifts])
+
+    def shows_gain(self, scores: Array, reference: Array) -> bool:
+        """Say whether scores beat a reference, and are no lucky draw among random rankings."""
+        documents, matches = self._whole
+        matches = matches[np.concatenate([fold.held for fold in self._folds])]
+        discounts = 1 / np.log2(2 + np.arange(min(DEPTH, len(documents))))
+        chance = _ndcg(np.ones(matches.nnz), matches) * discounts.sum() / len(documents)
+        beats_chance = assured_gain(scores, chance, 4) > 0
+        return beats_chance and assured_gain(scores, reference, GAIN_ERRORS) > LEAST_GAIN
 
     def choose_lexical_weight(
         self,

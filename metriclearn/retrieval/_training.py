@@ -83,7 +83,7 @@ class Trainer:
             for rows in (queries, documents)
         ]
         self._raw_scatters = np.stack([rows.T @ rows / len(rows) for rows in samples])
-        mean = sum(rows.mean(axis=0) for rows in samples) / 2
+        mean = np.mean([rows.mean(axis=0) for rows in samples], axis=0)
         self._shrinker = _mean_shrinker(mean, MEAN_KEPT[side])
         self._queries = unit_rows(unit_rows(queries) @ self._shrinker)
         found = documents[matched].astype(np.float32)

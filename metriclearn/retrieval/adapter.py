@@ -28,13 +28,11 @@ from metriclearn.retrieval._inputs import encode, merge_queries, read_texts, rea
 from metriclearn.retrieval._lexical import LexicalIndex
 from metriclearn.retrieval._maps import Maps, Shifts, project
 from metriclearn.retrieval._selection import (
-    ALPHAS,
     DEPTH,
     LEXICAL_WEIGHTS,
     SHIFTS,
     Setting,
     Validation,
-    assured_gain,
 )
 from metriclearn.retrieval._training import Trainer
 
@@ -48,8 +46,8 @@ class RetrievalAdapter(BaseEstimator):
 
     The maps start from a whitening of the matches' differences. They then minimise the
     cross-entropy of each query's softmax over the documents in its batch. Cross-validation over
-    the queries chooses how far to move from the raw embedding. Unless the gain in nDCG@10 exceeds
-    two standard errors, the adapter is the identity, and warns.
+    the queries chooses how far to move from the raw embedding. Unless their gain in nDCG@10 stands
+    clear of its sampling error, the adapter is the identity, and warns.
 
     Parameters
     ----------
@@ -161,7 +159,7 @@ class RetrievalAdapter(BaseEstimator):
         return (float(value),)
 
     def _check_parameters(self) -> tuple[tuple[float, ...], ...]:
-        """Return the candidates for alpha, shift and lexical_weight."""
+        """Return the candidates for shift and lexical_weight."""
         check_option("side", self.side, ["both", "query"])
         check_count("n_components", self.n_components, allow_none=True)
         check_count("max_iter", self.max_iter)
@@ -178,7 +176,8 @@ class RetrievalAdapter(BaseEstimator):
             raise ValueError(f"lexical_weight must be from 0 to 1, not {self.lexical_weight!r}.")
         if any(weights) and not has_encoder:
             raise ValueError("lexical_weight needs the texts. Pass strings, and an encoder.")
-        return self._candidates("alpha", ALPHAS), shifts, weights
+        self._candidates("alpha", ())
+        return shifts, weights
 
     def _check_sizes(self, queries: Array) -> None:
         n_features = self.n_features_in_
@@ -225,7 +224,7 @@ class RetrievalAdapter(BaseEstimator):
         self
             The fitted adapter.
         """
-        alphas, shifts, weights = self._check_parameters()
+        shifts, weights = self._check_parameters()
         generator = make_generator(self.random_state)
         with unchanged_on_error(self):
             self._lexical: LexicalIndex | None = None
@@ -240,7 +239,7 @@ class RetrievalAdapter(BaseEstimator):
             n_components = self.n_components or self.n_features_in_
             trainer = Trainer(asked, self.documents_, matches, self.side, n_components, generator)
             validation = Validation(trainer, asked, self.documents_, matches, generator)
-            setting = self._validate(validation, alphas, shifts)
+            setting = self._validate(validation, shifts)
             self.lexical_weight_ = 0.0
             if self._lexical is not None:
                 choice = validation.choose_lexical_weight(setting, self._lexical, texts, weights)
@@ -278,17 +277,16 @@ class RetrievalAdapter(BaseEstimator):
         self.documents_ = encode(self.encoder_, "documents", corpus)
         return [asked[row] for row in rows], matches
 
-    def _validate(
-        self, validation: Validation, alphas: tuple[float, ...], shifts: tuple[float, ...]
-    ) -> Setting | None:
+    def _validate(self, validation: Validation, shifts: tuple[float, ...]) -> Setting | None:
         """Return the setting to use, or None for the raw embedding."""
-        setting: Setting | None = validation.choose(alphas, shifts, self.max_iter)
+        alpha = None if self.alpha == "auto" else float(self.alpha)
+        setting: Setting | None = validation.choose(alpha, shifts, self.max_iter)
         before, after = validation.scores(None), validation.scores(setting)
         is_shortened = (self.n_components or math.inf) < self.n_features_in_
         fallback = Setting() if is_shortened else None
         unlearned = validation.scores(fallback) if is_shortened else before
-        is_forced = self.alpha != "auto" or self.shift not in ("auto", 0)
-        self.adapted_ = is_forced or assured_gain(after, unlearned, 2) > 0
+        is_forced = alpha is not None or self.shift not in ("auto", 0)
+        self.adapted_ = is_forced or validation.shows_gain(after, unlearned)
         if not self.adapted_:
             kept = "its leading principal components" if is_shortened else "the identity"
             warnings.warn(
@@ -318,7 +316,7 @@ class RetrievalAdapter(BaseEstimator):
     def _embed(self, name: str, samples: SamplesLike) -> tuple[Array, list[str]]:
         """Return the raw embeddings of "queries" or "documents", and their texts if any."""
         check_is_fitted(self)
-        texts = [] if self.encoder_ is None else read_texts(name, samples)
+        texts: list[str] = [] if self.encoder_ is None else read_texts(name, samples)
         if self.encoder_ is None:
             embeddings = read_vectors(name, samples)
         else:
@@ -443,7 +441,7 @@ class RetrievalAdapter(BaseEstimator):
         return parameters, state
 
     def _restore_state(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         fields = state["_lexical"]
         self._lexical = fields and LexicalIndex.from_fields(fields, len(self.documents_))
         shifts = Shifts(self.shifted_rows_, self.shift_vectors_)
