@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from metriclearn.deep._backbones import Backbone
 from metriclearn.deep.losses import VerificationLoss
 from metriclearn.deep.networks import CNN, MLP, SequenceNetwork, TextNetwork
-from metriclearn.deep.pretrained import Backbone
 
 # The learning rate and the weight decay, by the innermost of these modules that holds a weight.
 DEFAULT_RATES: dict[type, tuple[float, float]] = {

@@ -16,21 +16,23 @@ from torch import nn
 from metriclearn._optional import require
 from metriclearn._schema import check_fields
 from metriclearn._typing import Array
+from metriclearn.deep._backbones import (
+    Backbone,
+    ProcessingReader,
+    TokenizingReader,
+    load_image_processor,
+)
 from metriclearn.deep._devices import seeded
+from metriclearn.deep._model_files import inert
 from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
 from metriclearn.deep._readers.summary import InputSummary
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
+from metriclearn.deep._sentence_models import SentenceModel
 from metriclearn.deep._towers import Tower, TowerConfig, build_encoder
 from metriclearn.deep.augmentation import Augmentation
 from metriclearn.deep.losses import VerificationLoss
-from metriclearn.deep.pretrained import (
-    Backbone,
-    ProcessingReader,
-    TokenizingReader,
-    load_preprocessor,
-)
 
 _READERS: dict[str, Any] = {
     "table": TableReader,
@@ -46,18 +48,6 @@ _TOKENIZER_SETTINGS = ("pad_token", "padding_side", "truncation_side", "model_in
 
 def _weights(module: nn.Module) -> dict[str, Array]:
     return {name: tensor.numpy() for name, tensor in module.state_dict().items()}
-
-
-def _inert(settings: Any) -> Any:
-    """Drop the settings by which Hugging Face files can name code to fetch or import."""
-    if not isinstance(settings, dict):
-        return settings
-    risky = ("implementation", "auto_map", "quantization", "kernel_config", "backbone", "custom_")
-    return {
-        name: _inert(value)
-        for name, value in settings.items()
-        if not (name.startswith("_") or any(word in name for word in risky))
-    }
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
@@ -79,13 +69,18 @@ def _export_tower(tower: Tower) -> dict[str, Any]:
         fields["preprocessor"] = settings | {"json": tokenizer.backend_tokenizer.to_str()}
     elif kind == "image_processor":
         fields["preprocessor"] = fields["preprocessor"].to_json_string()
-    body = tower.encoder.body
-    pretrained = body.model.config.to_json_string(False) if isinstance(body, Backbone) else None
+    body, weights = tower.encoder.body, _weights(tower.encoder)
+    pretrained: Any = None
+    if isinstance(body, Backbone) and isinstance(body.model, SentenceModel):
+        pretrained = body.model.to_files()  # with its weights
+        weights = {name: array for name, array in weights.items() if not name.startswith("body.")}
+    elif isinstance(body, Backbone):
+        pretrained = body.model.config.to_json_string(False)
     return {
         "reader": (kind, fields),
         "config": _fields_of(tower.config),
         "pretrained_config": pretrained,
-        "weights": _weights(tower.encoder),
+        "weights": weights,
         "summary": tower.summary and _fields_of(tower.summary),
     }
 
@@ -132,28 +127,32 @@ def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
         fields["preprocessor"] = wrapper(tokenizer_object=rules, **settings)
     elif kind == "image_processor":
         with tempfile.TemporaryDirectory() as folder:
-            text = json.dumps(_inert(json.loads(fields["preprocessor"])))
+            text = json.dumps(inert(json.loads(fields["preprocessor"])))
             Path(folder, "preprocessor_config.json").write_text(text)
-            fields["preprocessor"] = load_preprocessor(folder, for_images=True)
+            fields["preprocessor"] = load_image_processor(folder)
     return _record_from(_READERS[kind], fields)
 
 
 def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
     check_fields("tower", saved, ["reader", "config", "pretrained_config", "weights", "summary"])
     reader, config = _restore_reader(*saved["reader"]), _record_from(TowerConfig, saved["config"])
+    text_model, weights = None, saved["weights"]
+    if isinstance(saved["pretrained_config"], dict):
+        text_model = Backbone(SentenceModel.from_files(saved["pretrained_config"]))
+        weights |= _weights(nn.ModuleDict({"body": text_model.requires_grad_(not config.frozen)}))
 
     def build() -> nn.Module:
-        body = copy.deepcopy(network).cpu().float() if config.kind == "module" else None
-        if config.kind == "pretrained":
+        body = copy.deepcopy(network).cpu().float() if config.kind == "module" else text_model
+        if config.kind == "pretrained" and text_model is None:
             transformers = require("transformers", "pretrained")
-            settings = _inert(json.loads(saved["pretrained_config"]))
+            settings = inert(json.loads(saved["pretrained_config"]))
             architecture = transformers.AutoConfig.for_model(**settings)
             model = transformers.AutoModel.from_config(architecture, trust_remote_code=False)
             body = Backbone(model.float().requires_grad_(not config.frozen))
         return build_encoder(config, reader, body)
 
     summary = saved["summary"] and _record_from(InputSummary, saved["summary"])
-    return Tower(reader, config, _filled(build, saved["weights"]), summary)
+    return Tower(reader, config, _filled(build, weights), summary)
 
 
 def restore_state(model: Any, state: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from metriclearn._images import is_file_or_pil
 from metriclearn._typing import Array
+from metriclearn.deep._backbones import ProcessingReader
 from metriclearn.deep._devices import embed
 from metriclearn.deep._readers.images import ImageReader, check_batch_axis
 from metriclearn.deep._readers.samples import BatchLoader, Reader, evenly_spaced_rows, kind_of
@@ -18,7 +19,7 @@ from metriclearn.deep._readers.summary import InputSummary, ReleasedDecoding, ho
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
 from metriclearn.deep.networks import CNN, MLP, Encoder, SequenceNetwork, TextNetwork
-from metriclearn.deep.pretrained import Pretrained, ProcessingReader, load_pretrained
+from metriclearn.deep.pretrained import Pretrained, load_backbone
 
 NETWORKS = ("auto", "mlp", "linear", "cnn", "text", "sequence")
 _FOR_KIND = {"table": "mlp", "images": "cnn", "text": "text", "sequence": "sequence"}
@@ -159,7 +160,7 @@ def build_tower(
     reader: Reader
     body: nn.Module | None = None
     if isinstance(network, Pretrained):
-        kind, (reader, body) = "pretrained", load_pretrained(network, samples)
+        kind, (reader, body) = "pretrained", load_backbone(network, samples)
     elif isinstance(network, nn.Module):
         kind, body = "module", copy.deepcopy(network).cpu().float()
         reader = _read_for_module(body, samples, size)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from metriclearn._progress import progress_bar
 from metriclearn._typing import Array
 from metriclearn.deep._auto_augmentation import choose_flip_and_rotate90, has_auto_flip
+from metriclearn.deep._backbones import Backbone
 from metriclearn.deep._checkpoints import write_checkpoint
 from metriclearn.deep._devices import embed, seeded, supports_bfloat16, to_device
 from metriclearn.deep._multi_tower import Batch, MultiTowerNetwork
@@ -23,7 +24,6 @@ from metriclearn.deep._readers.samples import BatchLoader, evenly_spaced_rows
 from metriclearn.deep._supervision import Criterion, LabelSupervision, Supervision
 from metriclearn.deep.augmentation import Augmentation, rotate_together
 from metriclearn.deep.networks import CNN
-from metriclearn.deep.pretrained import Backbone
 
 # With no limit given, a fit takes this many epochs, or this many steps if that is more.
 DEFAULT_EPOCHS = 30

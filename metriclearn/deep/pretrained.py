@@ -1,140 +1,222 @@
-"""This module wraps Hugging Face models as networks."""
+"""This module holds the transformer that embeds text or images with a Hugging Face model."""
 
-from dataclasses import KW_ONLY, dataclass
-from os import PathLike
-from typing import Any
+from dataclasses import KW_ONLY
+from os import PathLike, fspath
+from typing import Any, Self
 
 import numpy as np
-import torch
-from PIL import Image
-from sklearn.base import BaseEstimator
-from torch import Tensor, nn
+from sklearn.utils import Tags
 
-from metriclearn._images import channels_first, decode, is_file_or_pil
-from metriclearn._optional import require
-from metriclearn._typing import Array
-from metriclearn._validation import check_flag
-from metriclearn.base import estimator_parameters
-from metriclearn.deep._readers.images import ImageReader
-from metriclearn.deep._readers.samples import BatchLoader, as_strings, check_finite
+from metriclearn._torch_devices import choose_device
+from metriclearn._typing import Array, SamplesLike
+from metriclearn._validation import check_count, check_flag
+from metriclearn.base import MetricLearner, estimator_parameters
+from metriclearn.deep._backbones import Backbone, ImageModel, ProcessingReader, kinds_read_by
+from metriclearn.deep._devices import copy_on, embed
+from metriclearn.deep._readers.images import ImageReader, check_batch_axis
+from metriclearn.deep._readers.samples import as_samples, as_strings, kind_of
+from metriclearn.deep._readers.tables import PassthroughReader
+from metriclearn.deep._sentence_models import SentenceModel
+
+_MODELS: dict[str, Any] = {"text": SentenceModel, "images": ImageModel}
 
 
 @estimator_parameters
-class Pretrained(BaseEstimator):
-    """A pretrained Hugging Face image or text model serves as the ``network`` of an estimator.
+class Pretrained(MetricLearner):
+    """A pretrained Hugging Face model embeds text or images, with no training.
 
-    It brings its own preprocessing, and needs the extra ``pretrained``. The model is loaded by the
-    fit, and code that comes with a model is never run.
+    It is a transformer, for a pipeline or a ``Gallery``. It also serves as the ``network`` of a
+    ``Siamese`` and the ``encoder`` of a ``RetrievalAdapter``. Text goes to sentence-transformers,
+    and so gets the model's own pooling, prompts and normalisation. Images get the model's own
+    preprocessing. It needs the extra ``pretrained``. The model is loaded on first use, and code
+    that comes with a model is never run.
 
     Parameters
     ----------
     name_or_folder : str or path
         The model's name on the hub, such as "facebook/dinov2-small", or a folder with its files.
     freeze : bool, default=True
-        Whether to compute the model's features once and train a small network on them. False also
-        fine-tunes the model itself, at a lower learning rate.
+        As a ``network``, whether to compute the model's features once and train a small network on
+        them. False also fine-tunes the model itself, at a lower learning rate.
+    prompts : dict of str, optional
+        Texts to put in front of the input, by name, which add to those of the model. The E5
+        models need ``{"query": "query: ", "document": "passage: "}``.
+    prompt_name : str, optional
+        The prompt for ``transform``. By default it is the model's own choice, which is often none.
+    max_tokens : int, optional
+        Longer texts are cut to this many tokens. The model's own limit always holds.
+    batch_size : int, default=32
+        How many samples the transforms embed at once. It does not change the embeddings.
+    device : str or torch.device, default="auto"
+        Where the transforms run. "auto" takes an accelerator if there is one.
+
+    Attributes
+    ----------
+    model_ : torch.nn.Module
+        The SentenceTransformer, or the image model of transformers, once it has been loaded.
+
+    References
+    ----------
+    .. [1] N. Reimers and I. Gurevych, "Sentence-BERT: sentence embeddings using Siamese
+       BERT-networks", EMNLP, 2019.
 
     Examples
     --------
-    >>> from metriclearn import Pretrained, Siamese
-    >>> model = Siamese(Pretrained("sentence-transformers/all-MiniLM-L6-v2"))
-    >>> model.fit(texts, labels)  # doctest: +SKIP
+    >>> from metriclearn import Pretrained
+    >>> encoder = Pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    >>> encoder.transform(["My card is lost", "Reset my PIN"]).shape  # doctest: +SKIP
+    (2, 384)
     """
+
+    _stored = ("_loaded?",)
 
     name_or_folder: str | PathLike
     _: KW_ONLY
     freeze: bool = True
+    prompts: dict[str, str] | None = None
+    prompt_name: str | None = None
+    max_tokens: int | None = None
+    batch_size: int = 32
+    device: Any = "auto"
+
+    def _settings(self) -> list[Any]:
+        """List the parameters that a loaded model depends on."""
+        check_count("max_tokens", self.max_tokens, allow_none=True)
+        prompts = self.prompts or {}
+        if not (isinstance(prompts, dict) and all(isinstance(p, str) for p in prompts.values())):
+            raise ValueError(f"prompts must be a dict from names to strings, not {prompts!r:.80}.")
+        return [fspath(self.name_or_folder), dict(prompts), self.prompt_name, self.max_tokens]
+
+    def _models(self) -> dict[str, Any]:
+        """Map each kind of sample that the model reads to the model, or to None until it loads."""
+        if getattr(self, "_loaded", (None,))[0] != (settings := self._settings()):
+            self._loaded = settings, dict.fromkeys(kinds_read_by(settings[0]))
+        return self._loaded[1]
+
+    def _load(self, kind: str) -> Any:
+        name, *text_settings = self._settings()
+        if kind == "images":
+            return ImageModel.load(name)
+        model = SentenceModel(name)
+        model.configure(*text_settings)
+        return model.eval()
+
+    def _model_for(self, samples: Any) -> Any:
+        models = self._models()
+        kind = _kind_for(list(models), samples)
+        if models[kind] is None:
+            models[kind] = self._load(kind)
+        return models[kind]
+
+    @property
+    def model_(self) -> Any:
+        for model in vars(self).get("_loaded", (None, {}))[1].values():
+            if model is not None:
+                is_text = isinstance(model, SentenceModel)
+                return model.transformer if is_text else model.backbone.model
+        raise AttributeError("The model is not loaded yet. Call fit or transform first.")
+
+    def fit(self, X: SamplesLike = None, y: Any = None) -> Self:
+        """Load the model, which learns nothing. A saved file then holds the model itself.
+
+        Parameters
+        ----------
+        X : samples, optional
+            Strings or images. They matter only to a model that reads both, such as CLIP.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The transformer.
+        """
+        self._model_for(None if X is None else as_samples(X))
+        return self
+
+    def _embed(self, X: SamplesLike, method: str = "encode") -> Array:
+        check_count("batch_size", self.batch_size)
+        samples, device = as_samples(X), choose_device(self.device, required=False)
+        if hasattr(samples, "columns"):
+            raise ValueError("X is a table. Pass one column, or join each row into one string.")
+        model = self._model_for(samples)
+        if isinstance(model, SentenceModel):
+            text_model: Any = copy_on(model, device)
+            return text_model.encode(as_strings(samples), method, self.batch_size)
+        check_batch_axis(samples, [3, 0, 0])
+        loader = ProcessingReader(model.preprocessor, 0.0, None).open(samples)
+        return embed(copy_on(model.backbone, device), loader, device, self.batch_size)
+
+    def transform_queries(self, X: SamplesLike) -> Array:
+        """Embed search queries, with the prompt named "query" if the model has one.
+
+        Parameters
+        ----------
+        X : samples
+            Strings or images.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features)
+            The embeddings.
+        """
+        return self._embed(X, "encode_query")
+
+    def transform_documents(self, X: SamplesLike) -> Array:
+        """Embed documents to search, with the prompt named "document" if the model has one.
+
+        Parameters
+        ----------
+        X : samples
+            Strings or images.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features)
+            The embeddings.
+        """
+        return self._embed(X, "encode_document")
+
+    @property
+    def _n_features_out(self) -> int:
+        is_text = "text" in self._models()
+        return self._embed(["a"] if is_text else np.zeros((1, 32, 32, 3), np.uint8)).shape[1]
+
+    def _export_state(
+        self, parameters: dict[str, Any], state: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not state or state["_loaded"][0] != self._settings():
+            return parameters, {}
+        files = {kind: model and model.to_files() for kind, model in self._models().items()}
+        return parameters, {"_loaded": files}
+
+    def _restore_state(self, state: dict[str, Any]) -> None:
+        saved = state["_loaded"].items()
+        models = {kind: files and _MODELS[kind].from_files(files) for kind, files in saved}
+        self._loaded = self._settings(), models
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = tags.target_tags.required = tags.input_tags.two_d_array = False
+        tags.input_tags.string = True
+        return tags
 
 
-class Backbone(nn.Module):
-    """A backbone pools a model's last layer to its mean, or to an image's class token."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        outputs = self.model(**batch)
-        states = outputs.last_hidden_state
-        if "attention_mask" in batch:
-            mask = batch["attention_mask"][..., None]
-            return (states * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
-        if states.ndim == 4:
-            return states.mean(dim=(2, 3))
-        has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
-        return states[:, 0] if has_class_token else states.mean(dim=1)
+def _kind_for(kinds: list[str], samples: Any) -> str:
+    """The samples decide only for a model that reads both text and images."""
+    reads_both = len(kinds) > 1 and samples is not None
+    return "images" if reads_both and kind_of(samples) == "images" else kinds[0]
 
 
-@dataclass
-class TokenizingReader:
-    """This reader tokenizes strings for a pretrained text model."""
-
-    preprocessor: Any
-    most_tokens: int
-
-    def open(self, samples: Any) -> BatchLoader:
-        strings = as_strings(samples)
-        options = {"padding": True, "truncation": True, "max_length": self.most_tokens}
-        return BatchLoader(
-            len(strings),
-            lambda rows: dict(
-                self.preprocessor([strings[row] for row in rows], return_tensors="pt", **options)
-            ),
-        )
-
-
-@dataclass
-class ProcessingReader:
-    """This reader prepares images for a pretrained model.
-
-    ``black`` and ``white`` are the pixel range of images that come as arrays.
-    """
-
-    preprocessor: Any
-    black: float
-    white: float
-
-    def _image(self, sample: Any, row: Array) -> Image.Image:
-        if not is_file_or_pil(sample):
-            values = channels_first(np.asarray(sample)[None]).astype(np.float32)
-            check_finite(values, row[None])
-            levels = (255 * (values[0] - self.black) / (self.white - self.black)).clip(0, 255)
-            pixels = levels.round().astype(np.uint8).transpose(1, 2, 0)
-            sample = Image.fromarray(pixels[..., 0] if len(levels) == 1 else pixels)
-        return decode(sample)
-
-    def open(self, samples: Any) -> BatchLoader:
-        def take(rows: Array) -> dict[str, Tensor]:
-            images = [self._image(samples[row], row) for row in rows]
-            return {"pixel_values": self.preprocessor(images, return_tensors="pt").pixel_values}
-
-        return BatchLoader(len(samples), take)
-
-
-def load_preprocessor(folder: str, for_images: bool) -> Any:
-    transformers = require("transformers", "pretrained")
-    kind = transformers.AutoImageProcessor if for_images else transformers.AutoTokenizer
-    return kind.from_pretrained(folder, trust_remote_code=False)
-
-
-def load_pretrained(
+def load_backbone(
     pretrained: Pretrained, samples: Any
-) -> tuple[TokenizingReader | ProcessingReader, Backbone]:
+) -> tuple[PassthroughReader | ProcessingReader, Backbone]:
+    """Load a fresh copy of the model for a network to train, and return it with its reader."""
     check_flag("freeze", pretrained.freeze)
-    transformers, name = require("transformers", "pretrained"), str(pretrained.name_or_folder)
-    model = transformers.AutoModel.from_pretrained(
-        name, trust_remote_code=False, dtype=torch.float32
-    )
-    model.requires_grad_(not pretrained.freeze)
-    if model.main_input_name == "pixel_values":
-        levels = ImageReader.fit(samples, None)
-        reader = ProcessingReader(load_preprocessor(name, True), levels.black, levels.white)
-        return reader, Backbone(model)
-    if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
-        raise ValueError(f"{name} is not an encoder of text or images. Wrap it in a torch module.")
-    tokenizer = load_preprocessor(name, False)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    most_tokens = min(
-        tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512)
-    )
-    return TokenizingReader(tokenizer, most_tokens), Backbone(model)
+    kind = _kind_for(kinds_read_by(fspath(pretrained.name_or_folder)), samples)
+    model, trains = pretrained._load(kind), not pretrained.freeze
+    if kind == "text":
+        return PassthroughReader("str"), Backbone(model).requires_grad_(trains)
+    levels = ImageReader.fit(samples, None)
+    reader = ProcessingReader(model.preprocessor, levels.black, levels.white)
+    return reader, model.backbone.requires_grad_(trains)

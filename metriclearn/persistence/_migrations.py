@@ -24,6 +24,10 @@ RENAMED_IN_2: dict[str, dict[str, str | None]] = {
 ADDED_IN_2: dict[str, Fields] = {
     "BaseLMNN": {"backend": "threads", "device": "auto"},
     "BaseSiamese": {"checkpoint": None, "checkpoint_every": 500},
+    "Pretrained": {
+        **dict.fromkeys(["prompts", "prompt_name", "max_tokens"]),
+        **{"batch_size": 32, "device": "auto"},
+    },
     "CrossDomainSiamese": {"aligned": False, "aligned_": False},
     "tower": {"summary": None},
 }

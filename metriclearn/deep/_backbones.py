@@ -1,0 +1,152 @@
+"""This module loads pretrained models, each with the reader that prepares its samples."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from metriclearn._images import channels_first, decode, is_file_or_pil
+from metriclearn._optional import require
+from metriclearn._typing import Array
+from metriclearn.deep._model_files import Files, pack, unpacked
+from metriclearn.deep._readers.samples import BatchLoader, as_strings, check_finite
+from metriclearn.deep._sentence_models import SentenceModel
+
+
+class Backbone(nn.Module):
+    """A backbone embeds a batch with a text model, or pools the last layer of an image model."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Any) -> Tensor:
+        if isinstance(self.model, SentenceModel):
+            return self.model(batch)
+        if hasattr(self.model, "get_image_features"):
+            return self.model.get_image_features(**batch).pooler_output
+        if self.model.config.model_type == "vit_mae":
+            batch = batch | self._unmasked(batch["pixel_values"])
+        states = self.model(**batch).last_hidden_state
+        if "attention_mask" in batch:  # a text model from a version 1 file
+            mask = batch["attention_mask"][..., None]
+            return (states * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
+        if states.ndim == 4:
+            return states.mean(dim=(2, 3))
+        has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
+        return states[:, 0] if has_class_token else states.mean(dim=1)
+
+    def _unmasked(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Keep a masked autoencoder from dropping and shuffling its patches at random."""
+        self.model.config.mask_ratio = 0.0
+        n_patches = self.model.embeddings.patch_embeddings.num_patches
+        order = torch.arange(n_patches, device=pixels.device)
+        return {"noise": order.expand(len(pixels), -1)}
+
+
+@dataclass
+class TokenizingReader:
+    """This reader tokenizes strings for a text model from a version 1 file."""
+
+    preprocessor: Any
+    most_tokens: int
+
+    def open(self, samples: Any) -> BatchLoader:
+        strings = as_strings(samples)
+        options = {"padding": True, "truncation": True, "max_length": self.most_tokens}
+        return BatchLoader(
+            len(strings),
+            lambda rows: dict(
+                self.preprocessor([strings[row] for row in rows], return_tensors="pt", **options)
+            ),
+        )
+
+
+def _white_of_type(values: Array, row: Array) -> float:
+    white = 1 if values.dtype.kind in "bf" else 65535 if values.dtype == np.uint16 else 255
+    # Resizing may overshoot the range a little.
+    if values.min() < -0.25 * white or values.max() > 1.25 * white:
+        raise ValueError(
+            f"The pixels of image {row} run from {values.min():g} to {values.max():g}, but an "
+            f"array of {values.dtype} must run from 0 to {white}. Rescale it, or pass uint8."
+        )
+    return white
+
+
+@dataclass
+class ProcessingReader:
+    """This reader prepares images for a pretrained model.
+
+    ``black`` and ``white`` are the pixel range of images that come as arrays. If ``white`` is
+    None, each array's type gives its range.
+    """
+
+    preprocessor: Any
+    black: float
+    white: float | None
+
+    def _image(self, sample: Any, row: Array) -> Image.Image:
+        if not is_file_or_pil(sample):
+            values = channels_first(np.asarray(sample)[None])
+            check_finite(values, row[None])
+            white = _white_of_type(values, row) if self.white is None else self.white
+            shifted = values[0].astype(np.float32) - self.black
+            levels = (255 * shifted / (white - self.black)).clip(0, 255)
+            pixels = levels.round().astype(np.uint8).transpose(1, 2, 0)
+            sample = Image.fromarray(pixels[..., 0] if len(levels) == 1 else pixels)
+        return decode(sample)
+
+    def open(self, samples: Any) -> BatchLoader:
+        def take(rows: Array) -> dict[str, Tensor]:
+            images = [self._image(samples[row], row) for row in rows]
+            return {"pixel_values": self.preprocessor(images, return_tensors="pt").pixel_values}
+
+        return BatchLoader(len(samples), take)
+
+
+def load_image_processor(name_or_folder: str) -> Any:
+    kind = require("transformers", "pretrained").AutoImageProcessor
+    return kind.from_pretrained(name_or_folder, trust_remote_code=False)
+
+
+class ImageModel(NamedTuple):
+    """An image model comes with its own preprocessing."""
+
+    preprocessor: Any
+    backbone: Backbone
+
+    @classmethod
+    def load(cls, name_or_folder: str) -> Self:
+        model = require("transformers", "pretrained").AutoModel.from_pretrained(
+            name_or_folder, trust_remote_code=False, dtype=torch.float32
+        )
+        return cls(load_image_processor(name_or_folder), Backbone(model).eval())
+
+    def to_files(self) -> Files:
+        return pack(self.preprocessor.save_pretrained, self.backbone.model.save_pretrained)
+
+    @classmethod
+    def from_files(cls, files: Files) -> Self:
+        with unpacked(files) as folder:
+            return cls.load(folder)
+
+
+def kinds_read_by(name_or_folder: str) -> list[str]:
+    """Return "text", "images" or both, from a model's configuration alone."""
+    transformers = require("transformers", "pretrained")
+    model_type = transformers.PreTrainedConfig.get_config_dict(name_or_folder)[0].get("model_type")
+    # Some folders of sentence-transformers have no such configuration.
+    if model_type not in transformers.CONFIG_MAPPING:
+        return ["text"]
+    architecture = transformers.MODEL_MAPPING.get(transformers.CONFIG_MAPPING[model_type], None)
+    if hasattr(architecture, "get_image_features") and hasattr(architecture, "get_text_features"):
+        return ["text", "images"]
+    main_input = getattr(architecture, "main_input_name", "input_ids")
+    if main_input not in ("input_ids", "pixel_values"):
+        raise ValueError(
+            f"{name_or_folder} is not an encoder of text or images. Wrap it in a torch module."
+        )
+    return ["images" if main_input == "pixel_values" else "text"]

@@ -1,0 +1,250 @@
+"""Pretrained models, as tiny checkpoints with random weights."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+
+from metriclearn import Gallery, Pretrained, RetrievalAdapter, Siamese, load, save
+from metriclearn.persistence import _container
+
+TEXTS = ["my card", "a pin is lost", "card", "my pin broke a card is lost", "", "lost", "pin ключ"]
+LABELS = [0, 1, 0, 1, 0, 0, 1]
+WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(TEXTS).split()))]
+IMAGES = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
+SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+TEXT = {"vocab_size": len(WORDS), "max_position_embeddings": 32, "pad_token_id": 1, **SIZES}
+VISION = {"image_size": 16, "patch_size": 8, **SIZES}
+PROMPTS = {"query": "my ", "document": "is lost "}
+
+
+def checkpoint(folder, model_type, config, **tokenizer_settings):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        settings = transformers.AutoConfig.for_model(model_type, **config)
+        transformers.AutoModel.from_config(settings).save_pretrained(folder)
+    if "image_size" not in config:
+        vocabulary = {word: number for number, word in enumerate(WORDS)}
+        transformers.BertTokenizer(vocabulary, **tokenizer_settings).save_pretrained(folder)
+    if "image_size" in config or "vision_config" in config:
+        processor = {"image_processor_type": "ViTImageProcessor", "size": 16}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sentence_folder(tmp_path_factory):
+    """A model with all that a plain mean of the tokens would get wrong."""
+    bert = checkpoint(tmp_path_factory.mktemp("bert"), "bert", TEXT | {"initializer_range": 0.5})
+    parts = [modules.Transformer(str(bert)), modules.Pooling(16, "cls"), modules.Dense(16, 12)]
+    model = SentenceTransformer(modules=[*parts, modules.Normalize()], prompts=PROMPTS)
+    model.save(str(folder := tmp_path_factory.mktemp("sentences")), create_model_card=False)
+    return folder
+
+
+def assert_close(actual, expected):
+    assert_allclose(actual, expected, atol=2e-5)
+
+
+def assert_independent_of_the_batch(model, samples):
+    together = model.transform(samples)
+    assert_close(together, [model.transform([sample])[0] for sample in samples])
+    assert_array_equal(model.transform(samples), together)
+    assert len(np.unique(together.round(4), axis=0)) == len(samples)
+
+
+def test_text_gets_the_embeddings_of_sentence_transformers(sentence_folder):
+    ours, theirs = Pretrained(sentence_folder), SentenceTransformer(str(sentence_folder))
+    assert_array_equal(ours.transform(TEXTS), theirs.encode(TEXTS))
+    assert_array_equal(ours.transform_queries(pd.Series(TEXTS)), theirs.encode_query(TEXTS))
+    assert_array_equal(ours.transform_documents(np.array(TEXTS)), theirs.encode_document(TEXTS))
+    assert not np.allclose(ours.transform_queries(TEXTS), ours.transform(TEXTS), atol=1e-3)
+
+    ours.set_params(prompts={"own": "pin "}, prompt_name="own", max_tokens=4)
+    theirs.max_seq_length = 4
+    assert_array_equal(ours.transform(TEXTS), theirs.encode(TEXTS, prompt="pin "))
+    with pytest.raises(ValueError, match="prompt_name must be one of 'query', 'document', 'own'"):
+        ours.set_params(prompt_name="other").transform(TEXTS)
+
+
+def test_it_works_untrained_in_a_pipeline_and_a_gallery(sentence_folder):
+    encoder = Pretrained(sentence_folder)
+    gallery = Gallery(encoder, threshold=1e-2).enroll(TEXTS[:2], ["card", "pin"])
+    assert list(gallery.identify([TEXTS[1], TEXTS[0], "lost"])) == ["pin", "card", None]
+    pipeline = make_pipeline(encoder, KNeighborsClassifier(1)).set_output(transform="pandas")
+    assert pipeline.fit(TEXTS, LABELS).predict(TEXTS).tolist() == LABELS
+    assert list(encoder.transform(TEXTS).columns) == [f"pretrained{i}" for i in range(12)]
+    assert_close(pickle.loads(pickle.dumps(encoder)).transform(TEXTS), encoder.transform(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ("my card", "single sample"),
+        (["my card", None], "row 1 is None"),
+        (pd.DataFrame({"a": TEXTS, "b": TEXTS}), "is a table"),
+    ],
+)
+def test_what_is_not_a_list_of_strings_is_refused(sentence_folder, samples, message):
+    with pytest.raises(ValueError, match=message):
+        Pretrained(sentence_folder).transform(samples)
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_a_network_starts_from_the_model_s_own_pooling_and_prompt(sentence_folder, freeze):
+    encoder = Pretrained(sentence_folder, freeze=freeze, prompt_name="query")
+    model = Siamese(encoder, max_epochs=1, learning_rate=1e-9, random_state=0).fit(TEXTS, LABELS)
+    assert_close(model.network_.body(TEXTS).detach(), encoder.transform(TEXTS))
+
+
+@pytest.mark.filterwarnings("ignore:Learning gave no clear gain")
+def test_saved_files_hold_the_model(sentence_folder, tmp_path):
+    folder = shutil.copytree(sentence_folder, tmp_path / "text")
+    encoder = Pretrained(folder, prompts={"query": "pin "}, prompt_name="query", max_tokens=5)
+    save(encoder, tmp_path / "unused")
+    adapter = RetrievalAdapter(encoder=encoder).fit(TEXTS, TEXTS, [[0, 2], [1, 5], [3, 6]])
+    assert_close(adapter.documents_, encoder.transform_documents(TEXTS))
+    vision = Pretrained(checkpoint(tmp_path / "vit", "vit", VISION)).fit()
+    for name, model in {"encoder": encoder, "adapter": adapter, "vision": vision}.items():
+        save(model, tmp_path / name)
+    assert (tmp_path / "unused").stat().st_size < 1000
+    assert (tmp_path / "adapter").stat().st_size < 1.5 * (tmp_path / "encoder").stat().st_size
+    shutil.rmtree(folder), shutil.rmtree(tmp_path / "vit")
+
+    assert_array_equal(load(tmp_path / "encoder").transform(TEXTS), encoder.transform(TEXTS))
+    assert_array_equal(load(tmp_path / "adapter").search(TEXTS), adapter.search(TEXTS))
+    assert_array_equal(load(tmp_path / "vision").transform(IMAGES), vision.transform(IMAGES))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("../outside.json", "{}"),
+        ("pytorch_model.bin", ""),
+        ("modules.json", '[{"type": "own_code.Pooling"}]'),
+    ],
+)
+def test_a_saved_model_holds_only_data(sentence_folder, tmp_path, name, content):
+    save(Pretrained(sentence_folder).fit(), path := tmp_path / "saved")
+    _, root, arrays = _container.read_container(path)
+    root["model"]["state"]["_loaded"]["dict"]["text"]["dict"][name] = {"array": len(arrays)}
+    _container.write_container(path, root, [*arrays, np.frombuffer(content.encode(), np.uint8)])
+    with pytest.raises(ValueError, match="A saved model cannot hold"):
+        load(path)
+
+
+def test_code_that_comes_with_a_model_is_not_run(sentence_folder, tmp_path):
+    folder = shutil.copytree(sentence_folder, tmp_path / "model")
+    (folder / "own_code.py").write_text("raise SystemExit\n")
+    listing = json.loads((folder / "modules.json").read_text())
+    listing[-1]["type"] = "own_code.Normalize"
+    (folder / "modules.json").write_text(json.dumps(listing))
+    with pytest.raises(ValueError, match="own_code"):
+        Pretrained(folder).fit()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_settings"),
+    [
+        ("bert", {"padding_side": "left"}),
+        ("bert", {"model_input_names": ["input_ids"]}),
+        ("fnet", {}),  # which has no mask at all
+    ],
+    ids=["left padding", "no mask", "fnet"],
+)
+def test_a_text_has_the_same_embedding_in_any_batch(tmp_path, model_type, tokenizer_settings):
+    folder = checkpoint(tmp_path, model_type, TEXT, **tokenizer_settings)
+    assert_independent_of_the_batch(Pretrained(folder), TEXTS)
+    tuned = Siamese(Pretrained(folder, freeze=False), max_epochs=1).fit(TEXTS, LABELS)
+    assert_independent_of_the_batch(tuned, TEXTS)
+    with_gradients = tuned.network_(TEXTS).detach()
+    assert_close(with_gradients, tuned.transform(TEXTS))
+
+
+def test_t5_embeds_with_its_encoder(tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    folder = checkpoint(tmp_path, "t5", {"vocab_size": len(WORDS), **sizes})
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS[1], return_tensors="pt")
+    states = transformers.T5EncoderModel.from_pretrained(folder)(tokens.input_ids)[0]
+    assert_close(Pretrained(folder).transform(TEXTS)[1], states[0].mean(dim=0).detach())
+
+
+def test_roberta_with_no_stated_length_cuts_a_long_text(tmp_path):
+    model = Pretrained(checkpoint(tmp_path, "roberta", TEXT))
+    # Of 32 positions, RoBERTa reserves two, and two more hold the special tokens.
+    long, cut, shorter = model.transform(["card " * 100, "card " * 28, "card " * 27])
+    assert_close(long, cut)
+    assert not np.allclose(long, shorter, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "message"),
+    [
+        ("dpr", TEXT, "DPR checkpoint holds one of two encoders"),
+        ("wav2vec2", {}, "not an encoder of text or images"),
+    ],
+)
+def test_an_unsupported_model_is_refused_by_name(tmp_path, model_type, config, message):
+    if config:
+        checkpoint(tmp_path, model_type, config)
+    transformers.AutoConfig.for_model(model_type, **config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        Pretrained(tmp_path).transform(TEXTS)
+
+
+def test_a_masked_autoencoder_sees_the_whole_image(tmp_path):
+    folder = checkpoint(tmp_path, "vit_mae", VISION)
+    model, state = Pretrained(folder).fit(), torch.get_rng_state()
+    assert_independent_of_the_batch(model, IMAGES)
+    assert torch.equal(torch.get_rng_state(), state)
+    network = Siamese(Pretrained(folder), max_epochs=1).fit(IMAGES, [0, 0, 1, 1])
+    assert_independent_of_the_batch(network, IMAGES)
+
+
+def test_clip_embeds_text_and_images_in_one_space(tmp_path):
+    text = TEXT | {"bos_token_id": 2, "eos_token_id": 3}
+    config = {"text_config": text, "vision_config": VISION, "projection_dim": 8}
+    folder = checkpoint(tmp_path / "clip", "clip", config, model_input_names=["input_ids"])
+    model = Pretrained(folder)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS[1], return_tensors="pt")
+    pixels = torch.tensor(IMAGES).permute(0, 3, 1, 2) / 127.5 - 1
+    with torch.no_grad():
+        outputs = transformers.CLIPModel.from_pretrained(folder)(tokens.input_ids, pixels)
+    for found, expected in (
+        (model.transform(TEXTS)[1:2], outputs.text_embeds),
+        (model.transform(IMAGES), outputs.image_embeds),
+    ):
+        assert_close(found / np.linalg.norm(found, axis=1, keepdims=True), expected)
+    # Among other texts, one that ends like an image file is still a text.
+    assert model.transform([*TEXTS, "card " * 100, str(tmp_path / "absent.png")]).shape == (9, 8)
+
+    network = Siamese(model, max_epochs=1).fit(IMAGES, [0, 0, 1, 1])
+    save(network, tmp_path / "saved")
+    assert_array_equal(load(tmp_path / "saved").transform(IMAGES), network.transform(IMAGES))
+
+
+def test_an_image_s_type_gives_its_range(tmp_path):
+    model = Pretrained(checkpoint(tmp_path, "vit", VISION))
+    expected = model.transform(list(map(Image.fromarray, IMAGES)))
+    for same in (IMAGES, IMAGES / 255, IMAGES.astype(np.uint16) * 257):
+        assert_close(model.transform(same), expected)
+    with pytest.raises(ValueError, match="float64 must run from 0 to 1"):
+        model.transform(IMAGES.astype(float))
+    with pytest.raises(ValueError, match="without a batch axis"):
+        model.transform(IMAGES[0])
