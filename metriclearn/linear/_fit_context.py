@@ -15,7 +15,7 @@ from metriclearn._validation import check_indices, check_weights, encode_labels
 from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
 from metriclearn.constraints._sampling import NO_TWO_ALIKE
 from metriclearn.linear._prior import prior_scales
-from metriclearn.linear._working_basis import WorkingBasis
+from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 from metriclearn.solvers.solution import History
 
 
@@ -33,9 +33,16 @@ class FitContext(NamedTuple):
 
 @contextmanager
 def open_context(
-    learner: Any, X: Samples, prior: Any, known: ClassRanges | Array | None
+    learner: Any,
+    X: Samples,
+    prior: Any,
+    known: ClassRanges | Array | None,
+    rows: Array | None = None,
 ) -> Iterator[FitContext]:
-    """Start the learner's threads and progress bar, and set its ``prior_``."""
+    """Start the learner's threads and progress bar, and set its ``prior_``.
+
+    The prior comes from all of X, even if the context is to hold only the given ``rows``.
+    """
     title, verbose = type(learner).__name__, getattr(learner, "verbose", False)
     with start_workers(learner.n_jobs) as workers, progress_bar(title, verbose) as show:
         history = History(show)
@@ -43,7 +50,7 @@ def open_context(
             scales, learner.prior_ = prior_scales(X, prior, known, workers)
         else:
             scales, learner.prior_ = np.ones(X.shape[1]), "matrix"
-        yield FitContext(X, scales, workers, history)
+        yield FitContext(X if rows is None else take_rows(X, rows), scales, workers, history)
 
 
 def in_class_order(X: Samples, y: ArrayLike) -> tuple[Samples, ClassRanges]:
@@ -54,15 +61,34 @@ def in_class_order(X: Samples, y: ArrayLike) -> tuple[Samples, ClassRanges]:
     return take_rows(X, classes.order), classes
 
 
+def rows_to_keep(X: Samples, constrained: Array, has_prior: bool) -> Array:
+    """Return the sorted rows that constraints name, and with a prior a sample of the others.
+
+    The other rows would only cost time, but directions outside the span of the kept rows get no
+    weight. The sample lets the prior fill the directions that a few constraints leave open.
+    """
+    n_rows, n_features = X.shape
+    is_kept = np.zeros(n_rows, bool)
+    is_kept[constrained] = True
+    if has_prior and n_features <= MOST_DIMENSIONS:
+        is_kept[:: max(1, n_rows // (n_features + 1000))] = True
+    return np.flatnonzero(is_kept)
+
+
 def distinct_constraints(
-    name: str, X: Samples, listed: ArrayLike, width: int, sample_weight: ArrayLike | None
-) -> tuple[Samples, Array, Array]:
-    """Return the used rows, each constraint once as indices into them, and the summed weights."""
+    name: str,
+    X: Samples,
+    listed: ArrayLike,
+    width: int,
+    sample_weight: ArrayLike | None,
+    has_prior: bool = True,
+) -> tuple[Array, Array, Array]:
+    """Return the rows to keep, each constraint once as indices into them, and its total weight."""
     indices = check_indices(name, listed, width, X.shape[0])
     weights = check_weights(sample_weight, len(indices))
-    used, indices = np.unique(indices[weights > 0].ravel(), return_inverse=True)
-    indices, copies = np.unique(indices.reshape(-1, width), axis=0, return_inverse=True)
-    return take_rows(X, used), indices, np.bincount(copies.ravel(), weights[weights > 0])
+    indices, copies = np.unique(indices[weights > 0], axis=0, return_inverse=True)
+    rows = rows_to_keep(X, indices, has_prior)
+    return rows, np.searchsorted(rows, indices), np.bincount(copies.ravel(), weights[weights > 0])
 
 
 def ranking_tolerance(tol: float) -> float:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from metriclearn._linalg import take_rows
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
     check_count,
@@ -25,6 +24,7 @@ from metriclearn.linear._fit_context import (
     in_class_order,
     open_context,
     ranking_tolerance,
+    rows_to_keep,
 )
 from metriclearn.solvers.solution import History, Solution
 
@@ -85,6 +85,10 @@ class PairLearner(IterativeLearner):
         check_count("n_pairs", self.n_pairs, allow_none=True)
         check_count("n_neighbors", self.n_neighbors, allow_none=True)
         self._check_solver_parameters()
+
+    @property
+    def _has_prior(self) -> bool:
+        return getattr(self, "alpha", None) != 0
 
     @property
     def _limits(self) -> Limits:
@@ -199,15 +203,14 @@ class PairLearner(IterativeLearner):
                         f"No {name} pair has a positive weight, and this learner needs one."
                     )
             dissimilar, n_skipped = _separable(X, dissimilar)
-            # Rows that are in no pair must not shape the prior, or cost time.
-            is_used = np.zeros(X.shape[0], bool)
-            is_used[similar.pairs] = is_used[dissimilar.pairs] = True
-            if not is_used.all():
-                X, positions = take_rows(X, np.flatnonzero(is_used)), np.cumsum(is_used) - 1
+            rows = rows_to_keep(X, np.vstack([similar.pairs, dissimilar.pairs]), self._has_prior)
+            if len(rows) < X.shape[0]:
+                positions = np.zeros(X.shape[0], np.intp)
+                positions[rows] = np.arange(len(rows))
                 similar = similar._replace(pairs=positions[similar.pairs])
                 dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
             start = self.components_ if self._starts_warm() else None
-            with open_context(self, X, self._prior_and_neighbors()[0], None) as context:
+            with open_context(self, X, self._prior_and_neighbors()[0], None, rows) as context:
                 solution = self._solve(
                     context, similar, dissimilar, start, n_components, self._limits
                 )

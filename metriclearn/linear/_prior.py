@@ -7,7 +7,7 @@ from scipy import sparse
 from sklearn.utils import check_array
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from metriclearn._linalg import cholesky
+from metriclearn._linalg import cholesky, dense
 from metriclearn._threads import Workers
 from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_option
@@ -53,6 +53,29 @@ def feature_variances(X: Samples) -> Array:
     return variances
 
 
+def feature_spreads(X: Samples, variances: Array) -> Array:
+    """Return each feature's standard deviation, raised where most of its values are the same.
+
+    A rare category has a tiny deviation, and dividing by it would let that category outweigh all
+    other features. So a spread is at least half the root mean square of the departures from the
+    median, among the rows that do depart. Every 0/1 column then has the spread of a balanced one,
+    and a continuous feature keeps its deviation.
+    """
+    n_rows, n_features = X.shape
+    sample = X[:: max(1, n_rows // 1000)]
+    if sparse.issparse(X):
+        n_stored, medians = np.bincount(X.indices, minlength=n_features), np.zeros(n_features)
+        filled = np.flatnonzero(n_stored >= n_rows / 2)
+        medians[filled] = np.quantile(dense(sample[:, filled]), 0.5, axis=0, method="lower")
+        n_departing = np.bincount(X.indices, X.data != medians[X.indices], n_features)
+        n_departing += (n_rows - n_stored) * (medians != 0)
+    else:
+        medians = np.quantile(sample, 0.5, axis=0, method="lower")
+        n_departing = np.count_nonzero(medians != X, axis=0)
+    departures = n_rows * (variances + (X.mean(axis=0) - medians) ** 2) / n_departing.clip(min=1)
+    return np.sqrt(np.maximum(variances, departures / 4)) * (variances > 0)
+
+
 def _neighbour_errors(
     X: Samples, scales: Array, known: ClassRanges | Array, workers: Workers
 ) -> Array:
@@ -81,7 +104,7 @@ def prior_scales(
     """
     variances = feature_variances(X)
     varies = variances > 0
-    diagonal = varies / np.sqrt(np.where(varies, variances, 1))
+    diagonal = varies / np.where(varies, feature_spreads(X, variances), 1)
     isotropic = varies / np.sqrt(variances[varies].mean())
     if prior == "auto" and known is not None and min(X.shape) <= MOST_DIMENSIONS:
         gains = _neighbour_errors(X, diagonal, known, workers)

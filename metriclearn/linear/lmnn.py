@@ -108,9 +108,10 @@ class BaseLMNN(IterativeLearner):
 
     @contextmanager
     def _pass_solver(
-        self, X: Samples, classes: ClassRanges | None, n_components: int
+        self, X: Samples, classes: ClassRanges | None, n_components: int, rows: Array | None = None
     ) -> Iterator[PassSolver]:
-        with open_context(self, X, self.prior if self.alpha else "diagonal", classes) as context:
+        prior = self.prior if self.alpha else "diagonal"
+        with open_context(self, X, prior, classes, rows) as context:
             yield PassSolver(
                 working := context.working_basis(),
                 n_components,
@@ -254,9 +255,11 @@ class LMNN(BaseLMNN):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
-            X, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
-            targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), X.shape[0])
-            with self._pass_solver(X, None, n_components) as solver:
+            rows, listed, weights = distinct_constraints(
+                "triplets", X, triplets, 3, sample_weight, has_prior=self.alpha > 0
+            )
+            targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), len(rows))
+            with self._pass_solver(X, None, n_components, rows) as solver:
                 starts = self._warm_starts(solver.working)
                 start = starts[-1] if starts else None
                 self._finish(

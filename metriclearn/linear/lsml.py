@@ -181,11 +181,11 @@ class LSML(PairLearner):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
-            X, listed, weights = distinct_constraints(
+            rows, listed, weights = distinct_constraints(
                 "quadruplets", X, quadruplets, 4, sample_weight
             )
             start = self.components_ if self._starts_warm() else None
-            with open_context(self, X, self.prior, None) as context:
+            with open_context(self, X, self.prior, None, rows) as context:
                 solution = self._solve_listed(
                     context, listed, weights, start, n_components, self._limits
                 )

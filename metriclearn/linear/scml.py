@@ -227,8 +227,8 @@ class SCML(IterativeLearner):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
-            X, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
-            with open_context(self, X, self.prior, None) as context:
+            rows, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
+            with open_context(self, X, self.prior, None, rows) as context:
                 self._solve(context, context.working_basis(), listed, weights, n_components)
         return self
 
