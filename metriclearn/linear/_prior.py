@@ -16,6 +16,8 @@ from metriclearn.distances._neighbors import own_rows, search_neighbors
 from metriclearn.linear._working_basis import MOST_DIMENSIONS
 
 PRIORS = ("auto", "diagonal", "isotropic")
+# A feature's median counts as a common value if this share of the rows hold it.
+COMMON_SHARE = 0.4
 
 
 def check_prior(prior: Any) -> None:
@@ -54,12 +56,11 @@ def feature_variances(X: Samples) -> Array:
 
 
 def feature_spreads(X: Samples, variances: Array) -> Array:
-    """Return each feature's standard deviation, raised where most of its values are the same.
+    """Return each feature's standard deviation, or a wider spread if one value fills much of it.
 
     A rare category has a tiny deviation, and dividing by it would let that category outweigh all
-    other features. So a spread is at least half the root mean square of the departures from the
-    median, among the rows that do depart. Every 0/1 column then has the spread of a balanced one,
-    and a continuous feature keeps its deviation.
+    other features. Such a feature's spread is the root mean square distance from its common value,
+    among the rows that hold another. So a 0/1 column stays as it is.
     """
     n_rows, n_features = X.shape
     sample = X[:: max(1, n_rows // 1000)]
@@ -67,13 +68,14 @@ def feature_spreads(X: Samples, variances: Array) -> Array:
         n_stored, medians = np.bincount(X.indices, minlength=n_features), np.zeros(n_features)
         filled = np.flatnonzero(n_stored >= n_rows / 2)
         medians[filled] = np.quantile(dense(sample[:, filled]), 0.5, axis=0, method="lower")
-        n_departing = np.bincount(X.indices, X.data != medians[X.indices], n_features)
-        n_departing += (n_rows - n_stored) * (medians != 0)
+        n_others = np.bincount(X.indices, X.data != medians[X.indices], n_features)
+        n_others += (n_rows - n_stored) * (medians != 0)
     else:
         medians = np.quantile(sample, 0.5, axis=0, method="lower")
-        n_departing = np.count_nonzero(medians != X, axis=0)
-    departures = n_rows * (variances + (X.mean(axis=0) - medians) ** 2) / n_departing.clip(min=1)
-    return np.sqrt(np.maximum(variances, departures / 4)) * (variances > 0)
+        n_others = np.count_nonzero(medians != X, axis=0)
+    has_common_value = (n_others <= min((1 - COMMON_SHARE) * n_rows, n_rows - 2)) & (variances > 0)
+    squares = n_rows * (variances + (X.mean(axis=0) - medians) ** 2) / n_others.clip(min=1)
+    return np.sqrt(np.where(has_common_value, squares, variances))
 
 
 def _neighbour_errors(
