@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from metriclearn._typing import Array, Samples
 
@@ -21,6 +22,21 @@ def take_rows(rows: Samples, indices: Array) -> Samples:
 
 def squared_norms(rows: Array) -> Array:
     return np.einsum("...j,...j->...", rows, rows)
+
+
+def column_moments(X: Samples) -> tuple[Array, Array]:
+    """Return the means and the variances, which are 0 where values differ only by rounding."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if sparse.issparse(X):
+            means, variances = mean_variance_axis(X, axis=0)
+        else:
+            sums, squares = np.zeros((2, X.shape[1]))
+            for shifted in (X[i : i + 4096] - X[0] for i in range(0, len(X), 4096)):
+                sums += np.einsum("ij->j", shifted)
+                squares += np.einsum("ij,ij->j", shifted, shifted)
+            means, variances = X[0] + sums / len(X), squares / len(X) - (sums / len(X)) ** 2
+        variances[variances <= np.maximum((1e-15 * means) ** 2, 1e-280)] = 0
+    return means, variances
 
 
 def content_keys(rows: Samples) -> Array:

@@ -1,7 +1,8 @@
 """The base classes, which give every learner the same methods."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
@@ -13,7 +14,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn import distances
-from metriclearn._linalg import dense
+from metriclearn._linalg import column_moments, dense, squared_norms
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_complete, check_count, check_flag, check_number
 from metriclearn.solvers.solution import History, Solution
@@ -127,15 +128,31 @@ def _is_lazy(X: SamplesLike) -> bool:
     return hasattr(X, "__dask_graph__") and hasattr(X, "map_blocks") and X.ndim == 2
 
 
-def _map_block(rows: Samples, components: Array) -> Array:
+def _map_rows(X: Samples, components: Array, origin: Array | None) -> Array:
+    if origin is None:
+        return X @ components.T
+    if sparse.issparse(X):
+        return X @ components.T - components @ origin
+    return (X - origin) @ components.T
+
+
+def _map_block(rows: Samples, components: Array, origin: Array | None) -> Array:
     rows = check_array(check_complete(rows), accept_sparse="csr", ensure_min_samples=0)
-    return rows @ components.T
+    return _map_rows(rows, components, origin)
 
 
-class LinearLearner(MetricLearner):
-    """A learner whose ``transform`` is ``X @ components_.T``."""
+@estimator_parameters
+class _Centring:
+    """The parameter that every linear learner has."""
 
-    _stored: tuple[str, ...] = ("n_features_in_", "components_", "prior_")
+    _: KW_ONLY
+    center: bool = False
+
+
+class LinearLearner(_Centring, MetricLearner):
+    """A learner whose ``transform`` is ``X @ components_.T``, less the mean if ``center``."""
+
+    _stored: tuple[str, ...] = ("n_features_in_", "components_", "prior_", "mean_?", "var_?")
 
     components_: Array
     n_components: int | None
@@ -144,6 +161,7 @@ class LinearLearner(MetricLearner):
     def _validate_training_samples(self, X: SamplesLike) -> tuple[Samples, int]:
         """Return the samples in float64, and the number of components to learn."""
         check_count("n_components", self.n_components, allow_none=True)
+        check_flag("center", self.center)
         X = check_complete(X)
         X = validate_data(
             self, X, accept_sparse="csr", dtype=np.float64, order="C", ensure_min_samples=2
@@ -163,19 +181,34 @@ class LinearLearner(MetricLearner):
             X = sparse.csr_array(X, copy=True)
             X.sum_duplicates()
             X = X.toarray() if n_rows * n_features <= MOST_ENTRIES_DENSIFIED else X
+        self.mean_, self.var_ = column_moments(X)
         return X, n_components
 
     def _embed(self, X: SamplesLike) -> Array:
         check_is_fitted(self, "components_")
+        origin = self._moments("center=True")[0] if self.center else None
         if _is_lazy(X):
             validate_data(self, X, skip_check_array=True, reset=False)
             shape = X.chunks[0], (len(self.components_),)
             whole_rows, meta = X.rechunk({1: -1}), np.empty((0, 0))
-            return whole_rows.map_blocks(_map_block, self.components_, chunks=shape, meta=meta)
+            mapping = partial(_map_block, components=self.components_, origin=origin)
+            return whole_rows.map_blocks(mapping, chunks=shape, meta=meta)
         X = validate_data(
             self, check_complete(X), accept_sparse="csr", dtype=np.float64, reset=False
         )
-        return X @ self.components_.T
+        return _map_rows(X, self.components_, origin)
+
+    def _moments(self, purpose: str) -> tuple[Array, Array]:
+        message = f"{purpose} needs the training rows' moments, which this %(name)s lacks. Fit it."
+        check_is_fitted(self, "mean_", msg=message)
+        return self.mean_, self.var_
+
+    @property
+    def feature_importances_(self) -> Array:
+        """Each feature's share of how far the training rows move when its column is shuffled."""
+        variances = self._moments("feature_importances_")[1]
+        moves = variances * squared_norms(self.components_.T)
+        return moves / (moves.sum() or 1.0)
 
     @property
     def _n_features_out(self) -> int:

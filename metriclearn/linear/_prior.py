@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
-from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from metriclearn._linalg import cholesky, dense
+from metriclearn._linalg import cholesky, column_moments, dense
 from metriclearn._threads import Workers
 from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_option
@@ -38,18 +37,10 @@ def prior_factor(prior: Any, n_features: int) -> Array:
 
 
 def feature_variances(X: Samples) -> Array:
-    """Return the variances, with 0 for a feature that differs only by rounding error."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        if sparse.issparse(X):
-            means, variances = mean_variance_axis(X, axis=0)
-        else:
-            shifted = X - X[0]
-            means = np.einsum("ij->j", shifted) / len(X)
-            variances = np.einsum("ij,ij->j", shifted, shifted) / len(X) - means**2
-            means += X[0]
+    """Return the variances, or refuse features from which no distance can be learned."""
+    variances = column_moments(X)[1]
     if not variances.max() < 1e280:
         raise ValueError("The squares of some features overflow float64. Scale the features down.")
-    variances[variances <= np.maximum((1e-15 * means) ** 2, 1e-280)] = 0
     if not variances.any():
         raise ValueError("Every feature of X is constant, so there is no distance to learn.")
     return variances

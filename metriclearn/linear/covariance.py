@@ -22,6 +22,9 @@ class Covariance(LinearLearner):
 
     Parameters
     ----------
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     n_components : int, optional
         Keep this many principal components of the standardised features.
     n_jobs : int, optional
@@ -34,6 +37,10 @@ class Covariance(LinearLearner):
         The map L, which whitens the training rows.
     prior_ : str
         Always "diagonal", since the features are standardised first.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

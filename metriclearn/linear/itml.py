@@ -36,6 +36,9 @@ class ITML(PairLearner):
 
     Parameters
     ----------
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     gamma : float, default=0.1
         The price of a violated bound.
     bounds : (near, far), optional
@@ -86,6 +89,10 @@ class ITML(PairLearner):
         The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
     prior_ : str
         The kind of prior that was used: "diagonal", "isotropic" or "matrix".
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

@@ -56,6 +56,9 @@ class LFDA(LinearLearner):
     ----------
     n_neighbors : int, default=7
         The neighbour whose distance sets each row's σ.
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     embedding : {"weighted", "plain", "orthonormalized"}, default="weighted"
         Scale each component by the root of its eigenvalue, or to a within-class scatter of 1, or
         make the components orthonormal, which learns nothing unless ``n_components`` is set.
@@ -77,6 +80,10 @@ class LFDA(LinearLearner):
         The map L, with its rows in falling order of their eigenvalues.
     prior_ : str
         The kind of prior that was used.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

@@ -153,6 +153,9 @@ class LMNN(BaseLMNN):
     ----------
     n_neighbors : int, default=3
         The number of target neighbours of each row.
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     margin : float, default=1.0
         How far impostors must stay beyond the targets, in squared distance. Under the prior, the
         mean target is 1 away. With ``alpha=0`` the margin only scales the metric.
@@ -208,6 +211,10 @@ class LMNN(BaseLMNN):
         for impostors.
     prior_ : str
         The kind of prior that was chosen. It has no effect if ``alpha=0``.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

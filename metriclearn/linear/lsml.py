@@ -46,6 +46,9 @@ class LSML(PairLearner):
 
     Parameters
     ----------
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     alpha : float, default=1.0
         The strength of the pull towards the prior. It must be positive.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
@@ -91,6 +94,10 @@ class LSML(PairLearner):
         The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
     prior_ : str
         The kind of prior that was used: "diagonal", "isotropic" or "matrix".
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

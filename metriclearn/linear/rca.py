@@ -38,6 +38,9 @@ class RCA(LinearLearner):
 
     Parameters
     ----------
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     shrinkage : float, default=0.2
         The share of that covariance that is replaced by the prior's, from 0 to below 1.
     prior : {"auto", "diagonal", "isotropic"}, default="auto"
@@ -57,6 +60,10 @@ class RCA(LinearLearner):
         variance.
     prior_ : str
         The kind of prior that was used.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

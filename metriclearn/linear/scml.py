@@ -85,6 +85,9 @@ class SCML(IterativeLearner):
     ----------
     n_neighbors : int, default=3
         The number of each row's nearest rows of its own class that :meth:`fit` takes as positives.
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     n_impostors : int, default=10
         The number of each row's nearest rows of other classes that :meth:`fit` takes as negatives.
     beta : float, default=0.01
@@ -135,6 +138,10 @@ class SCML(IterativeLearner):
         The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
     prior_ : str
         The kind of prior that was used.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

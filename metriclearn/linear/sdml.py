@@ -40,6 +40,9 @@ class SDML(PairLearner):
 
     Parameters
     ----------
+    center : bool, default=False
+        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
+        even if a feature lies far from zero.
     balance : float or "auto", default="auto"
         The weight of the pairs against the prior. The problem has no minimum if this is too large,
         and it is then lowered with a warning. "auto" gives the two sums separate weights, and keeps
@@ -89,6 +92,10 @@ class SDML(PairLearner):
         The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
     prior_ : str
         The kind of prior that was used: "diagonal", "isotropic" or "matrix".
+    feature_importances_ : ndarray of shape (n_features,)
+        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
+    mean_, var_ : ndarray of shape (n_features,)
+        The mean and the variance of each feature in the fit.
     n_features_in_ : int
         The number of features in the fit.
     feature_names_in_ : ndarray of str

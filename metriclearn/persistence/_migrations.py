@@ -22,6 +22,7 @@ RENAMED_IN_2: dict[str, dict[str, str | None]] = {
 # Parameters and fields that version 1 lacks, with the value that keeps such a model's behaviour.
 # A function is called with the model's other parameters and fields, in one dict.
 ADDED_IN_2: dict[str, Fields] = {
+    "LinearLearner": {"center": False},
     "BaseLMNN": {"backend": "threads", "device": "auto"},
     "BaseSiamese": {"checkpoint": None, "checkpoint_every": 500},
     "Pretrained": {
