@@ -5,13 +5,24 @@ from pathlib import Path
 
 from benchmarks.data import DataSets
 from benchmarks.report import RESULTS
-from benchmarks.suites import accuracy, cluster, family, kernels, lmnn, mmc, networks, recognition
+from benchmarks.suites import (
+    accuracy,
+    cluster,
+    family,
+    kernels,
+    lmnn,
+    mmc,
+    networks,
+    no_learning,
+    recognition,
+)
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(lmnn.lmnn_speed, lmnn.lmnn_large, lmnn.lmnn_memory, lmnn.lmnn_rules),
         *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy, accuracy.further_accuracy),
+        *(no_learning.dummy_coded, no_learning.few_pairs),
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
         cluster.dask,

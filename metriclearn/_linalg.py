@@ -9,6 +9,7 @@ from metriclearn._typing import Array, Samples
 
 # Temporary blocks hold about this many numbers.
 BLOCK_ENTRIES = 2**20
+EPSILON = float(np.finfo(np.float64).eps)
 
 
 def dense(rows: Samples) -> Array:

@@ -1,6 +1,7 @@
 """This module checks parameters, data and constraints, with errors that name the cause."""
 
 import math
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
@@ -175,6 +176,13 @@ def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Ar
     if len(classes) < 2:
         count = "1 class" if len(classes) else "no class"
         raise ValueError(f"y has {count}, and learning a distance needs at least two.")
+    is_placeholder = np.array([isinstance(label, Real) and label == -1 for label in classes])
+    if len(classes) > 2 and is_placeholder[codes].mean() > 0.5:
+        warnings.warn(
+            "Most labels are -1, which is learned as an ordinary class. If it marks unlabelled "
+            "rows, fit on the others only, or wrap a pipeline in SelfTrainingClassifier.",
+            stacklevel=4,
+        )
     return classes, codes
 
 

@@ -14,6 +14,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn import distances
+from metriclearn._kernels.metric import compiled_distance
 from metriclearn._linalg import column_moments, dense, squared_norms
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_complete, check_count, check_flag, check_number
@@ -23,6 +24,8 @@ from metriclearn.solvers.solution import History, Solution
 MOST_ENTRIES_DENSIFIED = 2**22
 # components_ may take 2 GiB.
 MOST_COMPONENT_ENTRIES = 2**28
+# Between these, the estimated rounding error is added to the gap. Above them, no gap is claimed.
+LEAST_ROUNDING, MOST_ROUNDING = 1e-10, 1e-3
 
 Estimator = TypeVar("Estimator", bound=type)
 
@@ -107,10 +110,20 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
 
 class MahalanobisDistance:
-    """The function ``f(u, v) = ‖L (u - v)‖``, as an object that pickles."""
+    """The function ``f(u, v) = ‖L (u - v)‖``, as an object that pickles and that Numba can call."""
 
     def __init__(self, components: Array) -> None:
         self.components = components
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Let compiled code, such as UMAP's neighbour search, call a compiled twin."""
+        if "_compiled" not in vars(self):
+            self._compiled = compiled_distance(self.components)
+        return self._compiled[1]
+
+    def __reduce__(self) -> tuple[type, tuple[Array]]:
+        return type(self), (self.components,)
 
     def __call__(self, u: ArrayLike, v: ArrayLike, squared: bool = False) -> float:
         first, second = (np.asarray(dense(row), dtype=np.float64).ravel() for row in (u, v))
@@ -282,20 +295,32 @@ class IterativeLearner(LinearLearner):
         return True
 
     def _store(self, components: Array, solution: Solution, history: History) -> None:
+        is_convex = not np.isnan(solution.gap)
+        # An objective of 0 needs no bound.
+        is_negligible = solution.rounding < LEAST_ROUNDING or solution.objective == 0
+        slack = solution.rounding if is_convex and not is_negligible else 0.0
+        slack = slack if slack <= MOST_ROUNDING else np.nan
         self.components_ = components
         self.objective_ = float(solution.objective)
-        self.duality_gap_ = float(solution.gap)
-        self.converged_ = bool(solution.converged)
+        self.duality_gap_ = float(solution.gap + slack)
+        self.converged_ = bool(solution.converged and slack <= self.tol)
         self.n_iter_ = history.n_iter
-        self.history_ = history.records
-        if not solution.converged:
+        self.history_ = [
+            record | {"duality_gap": record["duality_gap"] + slack} for record in history.records
+        ]
+        if self.converged_:
+            return
+        if np.isnan(slack):
+            problem = (
+                "can prove no bound, so duality_gap_ is NaN: some features differ from a "
+                "combination of others by little more than rounding error. Replace them by that "
+                "difference, such as a duration for an end time, and look for huge cells."
+            )
+        else:
             if solution.n_iter >= self.max_iter:
                 cause, remedy = f"reached max_iter={self.max_iter}", "Raise max_iter or tol"
             else:
                 cause, remedy = "ran out of numerical precision", "Raise tol"
-            gap = "" if np.isnan(solution.gap) else f" The duality gap is {solution.gap:.2g}."
-            warnings.warn(
-                f"{type(self).__name__} {cause} before meeting tol={self.tol}.{gap} {remedy}.",
-                ConvergenceWarning,
-                stacklevel=4,
-            )
+            gap = f" The duality gap is {self.duality_gap_:.2g}." if is_convex else ""
+            problem = f"{cause} before meeting tol={self.tol}.{gap} {remedy}."
+        warnings.warn(f"{type(self).__name__} {problem}", ConvergenceWarning, stacklevel=4)

@@ -72,7 +72,7 @@ class LargeMarginProblem:
 
 
 class SeparationProblem:
-    """MMC with ``prior="diagonal"``. Every row must be in some pair."""
+    """MMC with ``prior="diagonal"``, on continuous features."""
 
     def __init__(self, X, pairs, same, weights=None, alpha=0.0, squared=False, diagonal=False):
         weights = np.ones(len(pairs)) if weights is None else weights
@@ -80,7 +80,7 @@ class SeparationProblem:
         self.similar, self.dissimilar = pairs[same], pairs[~same]
         self.pull_weights, self.push_weights = weights[same], weights[~same]
         self.alpha, self.share, self.d = alpha, alpha / (1 + alpha), X.shape[1]
-        prior = np.diag(1 / X.var(axis=0))
+        prior = np.diag(1 / X.var(axis=0)) if alpha else np.eye(self.d)
         prior /= self.spread(prior)
         self.precision = np.linalg.inv(prior)
         self.prior_pull = self.pull_weights @ _forms(X, self.similar, prior)

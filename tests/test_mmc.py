@@ -117,8 +117,9 @@ def test_a_pair_of_weight_0_is_dropped_and_one_of_weight_2_is_repeated():
 
 def test_a_dissimilar_pair_of_identical_rows_is_skipped_with_a_warning():
     X, pairs, same, _ = weighted_pairs(0)
+    X = np.vstack([X, X[0]])
     with pytest.warns(UserWarning, match="Skipped 1 dissimilar"):
-        model = MMC().fit_pairs(np.vstack([X, X[0]]), [*pairs, (0, len(X))], [*same, False])
+        model = MMC().fit_pairs(X, [*pairs, (0, len(X) - 1)], [*same, False])
     assert_same_metric(model, MMC().fit_pairs(X, pairs, same))
 
 
@@ -131,7 +132,7 @@ def test_one_pair_of_each_kind_is_enough(alpha):
 @pytest.mark.parametrize(
     ("pairs", "same", "weights", "message"),
     [
-        ([[0, 1], [2, 3]], [1, 1], None, "No dissimilar pair"),
+        ([[0, row] for row in range(1, 150)], [1] * 149, None, "link every row"),
         ([[0, 1], [2, 3]], [-1, -1], None, "No similar pair"),
         ([[0, 1], [2, 3]], [1, 0], [0, 1], "No similar pair"),
         ([[0, 1], [2, 2]], [1, 0], None, "identical rows"),

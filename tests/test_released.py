@@ -17,7 +17,11 @@ from tests.released import outputs_of, parameters_of, user_module
 FOLDER = Path(__file__).parent / "fixtures" / "release_0_1"
 SIGNATURES = json.loads((FOLDER / "signatures.json").read_text())
 # Defaults that were changed on purpose, as (class or function, parameter): the reason.
-CHANGED_DEFAULTS: dict[tuple[str, str], str] = {}
+CHANGED_DEFAULTS = {
+    ("LSML", "alpha"): "with rare categories, the result was worse than no learning",
+    ("MMC", "alpha"): "with few pairs, the result was worse than no learning",
+    ("RCA", "shrinkage"): "with few pairs, the result was worse than no learning",
+}
 # Parameters that have a new name, beside which the released one is an alias.
 RENAMED = {"turn": "rotate90"}
 

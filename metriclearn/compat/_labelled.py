@@ -64,7 +64,7 @@ class Covariance(Transformer):
         self
             The fitted estimator.
         """
-        return linear.Covariance().fit(self._points(X))
+        return linear.Covariance(variance_floor=False).fit(self._points(X))
 
 
 @estimator_parameters

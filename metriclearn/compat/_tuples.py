@@ -26,7 +26,8 @@ def _fit_scml(adapter: Any, X: Array, triplets: Array) -> LinearLearner:
     names = ("beta", "n_basis", "max_iter", "verbose", "random_state")
     shared = {name: getattr(adapter, name) for name in names}
     learner = linear.SCML(basis=None if is_named else adapter.basis, **shared)
-    return learner.fit_triplets(X, triplets)
+    used, triplets = np.unique(triplets, return_inverse=True)  # other rows would shape the prior
+    return learner.fit_triplets(X[used], triplets.reshape(-1, 3))
 
 
 class _OnComparisons(Adapter):

@@ -39,8 +39,23 @@ def sample_pairs(
     class_end = classes.of_each_row()[:, 1]
     rows, offsets = _draw(class_end - np.arange(n_rows) - 1, n_pairs, generator)
     similar = np.column_stack([rows, rows + 1 + offsets])
-    rows, offsets = _draw(n_rows - class_end, n_pairs, generator)
-    return similar, np.column_stack([rows, class_end[rows] + offsets])
+    return similar, sample_dissimilar(classes, n_pairs, generator)
+
+
+def sample_dissimilar(
+    classes: ClassRanges, n_pairs: int | None, generator: np.random.Generator
+) -> Array:
+    """Return pairs from different classes, as positions in ``classes.order``."""
+    n_rows, class_end = len(classes.order), classes.of_each_row()[:, 1]
+    rows, offsets = _draw(n_rows - class_end, n_pairs or default_count(n_rows), generator)
+    return np.column_stack([rows, class_end[rows] + offsets])
+
+
+def sample_negatives(classes: ClassRanges, anchors: Array, generator: np.random.Generator) -> Array:
+    """Draw a row of another class for each anchor, as positions in ``classes.order``."""
+    start, end = classes.of_each_row()[anchors].T
+    drawn = generator.integers(len(classes.order) - (end - start))
+    return drawn + (end - start) * (drawn >= start)
 
 
 def pairs_from_labels(

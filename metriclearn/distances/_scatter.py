@@ -1,13 +1,44 @@
 """Weighted scatter matrices, the sums of w (u - v)(u - v)ᵀ over pairs, from the differences."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import qr
 
-from metriclearn._linalg import BLOCK_ENTRIES, content_keys, dense, take_rows
+from metriclearn._linalg import BLOCK_ENTRIES, content_keys, dense, principal_axes, take_rows
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples
+
+
+class Scatter(NamedTuple):
+    """A weighted sum of outer products, with the rows that it was summed from."""
+
+    matrix: Array
+    weights: Array
+    rows: Callable[[slice], Array]
+    added: Array | float = 0.0  # what the matrix has on its diagonal besides the products
+
+    def plus_diagonal(self, added: Array) -> "Scatter":
+        return self._replace(matrix=self.matrix + np.diag(added), added=self.added + added)
+
+    def axes(self, units: Array | float = 1.0, ridge: float = 0.0) -> tuple[Array, Array]:
+        """Return the singular values and the right singular vectors of ``rows / units``.
+
+        The matrix has the square of the rows' condition number. So it is factored only where that
+        is harmless, once ``ridge`` is added to its eigenvalues. Otherwise the rows are.
+        """
+        values, vectors = principal_axes(self.matrix / np.outer(units, units))
+        if values[-1] + ridge > 1e-6 * values[0]:
+            return np.sqrt(values.clip(min=0)), vectors
+        n_dims = len(values)
+        upper = np.sqrt(self.added) * np.eye(n_dims)
+        for block in row_blocks(len(self.weights), max(2 * n_dims, BLOCK_ENTRIES // n_dims)):
+            rows = self.rows(block) * np.sqrt(self.weights[block, None])
+            upper = qr(np.vstack([upper, rows]), mode="raw", check_finite=False)[1]
+        _, roots, right = np.linalg.svd(upper / units)
+        return roots, right.T
 
 
 def pair_blocks(X: Samples, n_pairs: int) -> list[slice]:

@@ -14,7 +14,7 @@ from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_indices, check_weights, encode_labels
 from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
 from metriclearn.constraints._sampling import NO_TWO_ALIKE
-from metriclearn.linear._prior import prior_scales
+from metriclearn.linear._prior import Known, Prior, choose_prior
 from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 from metriclearn.solvers.solution import History
 
@@ -26,18 +26,25 @@ class FitContext(NamedTuple):
     scales: Array
     workers: Workers
     history: History
+    floors: Array
+    rarity: float
 
     def working_basis(self) -> WorkingBasis:
         return WorkingBasis(self.X, self.scales, self.workers)
 
+    def floors_in(self, working: WorkingBasis) -> Array:
+        """Return the prior's variance floors, or zeros if the coordinates are not the features."""
+        floors = self.floors[self.scales > 0]
+        return floors if len(floors) == working.n_dims else np.zeros(working.n_dims)
+
+    def floors_of(self, scatter: Array, working: WorkingBasis) -> Array:
+        """Return what to add to the diagonal of a scatter, which may be on any scale."""
+        return self.floors_in(working) * (np.trace(scatter) / np.trace(working.covariance))
+
 
 @contextmanager
 def open_context(
-    learner: Any,
-    X: Samples,
-    prior: Any,
-    known: ClassRanges | Array | None,
-    rows: Array | None = None,
+    learner: Any, X: Samples, prior: Any, known: Known | None, rows: Array | None = None
 ) -> Iterator[FitContext]:
     """Start the learner's threads and progress bar, and set its ``prior_``.
 
@@ -47,10 +54,11 @@ def open_context(
     with start_workers(learner.n_jobs) as workers, progress_bar(title, verbose) as show:
         history = History(show)
         if isinstance(prior, str):
-            scales, learner.prior_ = prior_scales(X, prior, known, workers)
+            chosen = choose_prior(X, prior, known, workers)
         else:
-            scales, learner.prior_ = np.ones(X.shape[1]), "matrix"
-        yield FitContext(X if rows is None else take_rows(X, rows), scales, workers, history)
+            chosen = Prior("matrix", np.ones(X.shape[1]), np.zeros(X.shape[1]), 0.0)
+        learner.prior_, kept = chosen.kind, X if rows is None else take_rows(X, rows)
+        yield FitContext(kept, chosen.scales, workers, history, chosen.floors, chosen.rarity)
 
 
 def in_class_order(X: Samples, y: ArrayLike) -> tuple[Samples, ClassRanges]:

@@ -15,7 +15,7 @@ from metriclearn.convex._clarabel import check_size
 from metriclearn.convex.large_margin import solve_large_margin
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import Points, make_points
-from metriclearn.distances._scatter import differences, pair_scatter
+from metriclearn.distances._scatter import differences
 from metriclearn.linear._whitening import Whitening, null_space_groups, whiten
 from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.hinge import Hinge, ListedHinge
@@ -96,19 +96,19 @@ class PassSolver:
         pairs = supervision.targets.to_array()
         if self.solver == "cvxpy":
             check_size(len(pairs), self.working.n_dims)
-        scatter = pair_scatter(self.working.rows, pairs, np.ones(len(pairs)), self.workers)
+        scatter = self.working.pair_scatter(pairs, np.full(len(pairs), 1 - self.push_weight))
         # The prior is scaled to a mean squared target distance of 1, whatever the margin.
-        typical = np.trace(scatter) / len(pairs)
+        typical = np.trace(scatter.matrix) / scatter.weights.sum()
         if typical < 1e-24 * self.working.n_dims:
             typical = np.trace(self.working.covariance)
-        whitening = whiten((1 - self.push_weight) * scatter, self.alpha, typical)
-        groups = null_space_groups(self.working, whitening.null_space)
+        whitening = whiten(self.working, scatter, self.alpha, typical)
+        groups = null_space_groups(self.working, whitening)
         if whitening.basis.size == 0:  # every target is a copy of its row
             nothing = np.zeros((self.working.n_dims, 1))
             whitening = whitening._replace(basis=nothing, inverse=nothing, precision=np.zeros(1))
 
         points = make_points(self.working.rows, whitening.basis, self.workers)
-        covariance = whitening.basis.T @ self.working.covariance @ whitening.basis
+        covariance = self.working.covariance_under(whitening.basis.T)
         hinge = supervision.hinge(points, covariance, self.margin, groups and groups.labels)
         if isinstance(hinge, ImpostorHinge):
             hinge = self.backend(hinge, whitening.basis)
@@ -130,15 +130,16 @@ class PassSolver:
             factor, is_cut = self.working.leading_rows(factor, self.n_components)
             if is_cut:
                 solution = replace(solution, objective=self._value(supervision, factor), gap=np.nan)
-        return replace(solution, factor=factor)
+        # The multipliers sum to about the objective over the margin.
+        rounding = whitening.rounding(solution.objective / self.margin)
+        rounding += groups.rounding if groups else 0
+        return replace(solution, factor=factor, rounding=rounding)
 
     def _value(self, supervision: Supervision, factor: Array) -> float:
         """Return the objective of any map of the working basis, without a prior."""
         points = make_points(self.working.rows, factor.T, self.workers)
         identity = np.eye(len(factor))
-        hinge = supervision.hinge(
-            points, factor @ self.working.covariance @ factor.T, self.margin, None
-        )
+        hinge = supervision.hinge(points, self.working.covariance_under(factor), self.margin, None)
         assert hinge is not None
         pull = points.measure(identity, supervision.targets).sum()
         return (1 - self.push_weight) * pull + self.push_weight * hinge.total(identity)

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from metriclearn._linalg import BLOCK_ENTRIES, dense
-from metriclearn._threads import Workers
-from metriclearn._typing import Array, Samples
+from metriclearn._linalg import BLOCK_ENTRIES, dense, squared_norms
+from metriclearn._threads import row_blocks
+from metriclearn._typing import Array
 from metriclearn.convex._clarabel import check_size
 from metriclearn.convex.separation import solve_separation
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import make_points
-from metriclearn.distances._scatter import differences, pair_scatter
+from metriclearn.distances._scatter import differences
+from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import WeightedPairs
 from metriclearn.linear._prior import feature_variances
 from metriclearn.linear._whitening import null_space_groups, whiten
-from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.separation import (
     DiagonalDifferences,
     IndexedDifferences,
@@ -70,9 +70,15 @@ class _Problem(ABC):
         """Keep the outputs of most variance, and say whether any variance was lost."""
 
     @abstractmethod
-    def _pull_and_spread(self, factor: Array) -> tuple[float, float]: ...
+    def _pull(self, factor: Array) -> float: ...
+    @abstractmethod
+    def _dissimilar_distances(self, factor: Array) -> Array: ...
     @abstractmethod
     def _components(self, factor: Array, n_components: int) -> Array: ...
+
+    def _rounding(self, objective: float) -> float:
+        """Estimate how far rounding has moved the gap, given the objective that was reached."""
+        return 0.0
 
     def _spread(self, squared_distances: Array) -> float:
         return spread(squared_distances, self._dissimilar.weights, self._options.squared)
@@ -119,17 +125,18 @@ class _Problem(ABC):
         """Solve, and return ``components_`` as the factor, scaled to meet the constraint."""
         if self._zero_cost_solution is None:
             solution = self._minimise(start, history)
-            solution = replace(solution, factor=self._unwhitened(solution.factor))
+            factor, rounding = self._unwhitened(solution.factor), self._rounding(solution.objective)
+            solution = replace(solution, factor=factor, rounding=rounding)
         else:
             solution = Solution(self._zero_cost_solution, 0.0, 0.0, True, 0)
             history.record(0, 0.0, 0.0)
         history.end_pass(solution.n_iter)
         factor, is_cut = self._leading(solution.factor, n_components)
-        pull, reached = self._pull_and_spread(factor)
-        if reached == 0:
+        distances = self._dissimilar_distances(factor)
+        if (reached := self._spread(distances)) == 0:
             raise ValueError(f"n_components={n_components} separates no dissimilar pair. Raise it.")
         if is_cut:
-            solution = replace(solution, objective=pull / reached, gap=np.nan)
+            solution = replace(solution, objective=self._pull(factor) / reached, gap=np.nan)
         return replace(solution, factor=self._components(factor / np.sqrt(reached), n_components))
 
 
@@ -140,34 +147,38 @@ class FullProblem(_Problem):
 
     def __init__(
         self,
-        X: Samples,
-        scales: Array,
+        context: FitContext,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
         options: Options,
-        workers: Workers,
     ) -> None:
-        n_pairs = len(dissimilar.pairs)
+        X, n_pairs = context.X, len(dissimilar.pairs)
         stores = n_pairs <= 3 * X.shape[0] and n_pairs * min(X.shape) <= BLOCK_ENTRIES
         if not stores:
             dissimilar = dissimilar.where(np.argsort(dissimilar.pairs[:, 0]))
         super().__init__(dissimilar, options)
-        self._working = working = WorkingBasis(X, scales, workers)
-        self._workers, pairs = workers, self._dissimilar.pairs
+        self._working = working = context.working_basis()
+        self._workers, pairs = context.workers, self._dissimilar.pairs
         self._stored = dense(differences(working.rows, pairs)) if stores else None
-        self._scatter = pair_scatter(working.rows, *similar, workers)
+        self._scatter = working.pair_scatter(*similar)
         ones = np.ones(working.n_dims)
         lengths = (
             DiagonalDifferences(working.rows, ones, pairs).measure(ones) if self._share else ones
         )
-        weight, precision = self._prior_terms(lengths, np.diag(self._scatter))
-        self._whitening = whiten(self._scatter, weight, precision)
+        weight, precision = self._prior_terms(lengths, np.diag(self._scatter.matrix))
+        floors = context.floors_of(self._scatter.matrix, working) * bool(self._share)
+        self._whitening = whiten(working, self._scatter.plus_diagonal(floors), weight, precision)
         self._precision = self._whitening.precision
-        groups = null_space_groups(working, self._whitening.null_space)
+        groups = null_space_groups(working, self._whitening)
         if groups is not None and (groups.labels[pairs[:, 0]] != groups.labels[pairs[:, 1]]).any():
             self._zero_cost_solution = groups.factor
         else:
             self._whitened = self._differences_in(self._whitening.basis)
+
+    def _rounding(self, objective: float) -> float:
+        return self._whitening.rounding(
+            objective * self._spread(np.ones(len(self._dissimilar.pairs)))
+        )
 
     def _differences_in(self, basis: Array) -> PairDifferences:
         if self._stored is not None:
@@ -190,9 +201,13 @@ class FullProblem(_Problem):
     def _leading(self, factor: Array, n_components: int) -> tuple[Array, bool]:
         return self._working.leading_rows(factor, n_components)
 
-    def _pull_and_spread(self, factor: Array) -> tuple[float, float]:
-        distances = self._differences_in(factor.T).measure(np.eye(len(factor)))
-        return float(np.vdot(factor @ self._scatter, factor)), self._spread(distances)
+    def _pull(self, factor: Array) -> float:
+        weights, rows = self._scatter.weights, self._scatter.rows
+        blocks = row_blocks(len(weights), BLOCK_ENTRIES // factor.shape[1])
+        return float(sum(weights[b] @ squared_norms(rows(b) @ factor.T) for b in blocks))
+
+    def _dissimilar_distances(self, factor: Array) -> Array:
+        return self._differences_in(factor.T).measure(np.eye(len(factor)))
 
     def _components(self, factor: Array, n_components: int) -> Array:
         return self._working.components(factor, n_components)
@@ -205,14 +220,13 @@ class DiagonalProblem(_Problem):
 
     def __init__(
         self,
-        X: Samples,
-        scales: Array,
+        context: FitContext,
         similar: WeightedPairs,
         dissimilar: WeightedPairs,
         options: Options,
-        workers: Workers,
     ) -> None:
         super().__init__(dissimilar, options)
+        X, scales = context.X, context.scales
         self._n_features, self._kept = X.shape[1], np.flatnonzero(scales)
         self._X = X[:, self._kept] if sparse.issparse(X) else X.take(self._kept, axis=1)
         scales = scales[self._kept]
@@ -222,6 +236,9 @@ class DiagonalProblem(_Problem):
         variances = self._pulls * scales**2
         weight, precision = self._prior_terms(self._unscaled.measure(scales), variances)
         costs = variances + weight * precision
+        if self._share:
+            total = feature_variances(self._X) @ scales**2
+            costs += context.floors[self._kept] * variances.sum() / total
         is_free = (costs == 0) & (self._unscaled.scatter(dissimilar.weights) > 0)
         if is_free.any():
             self._zero_cost_solution = scales * is_free
@@ -246,8 +263,11 @@ class DiagonalProblem(_Problem):
         kept[self._ranking(factor)[n_components:]] = 0
         return kept, bool((kept != factor).any())
 
-    def _pull_and_spread(self, factor: Array) -> tuple[float, float]:
-        return float(self._pulls @ factor**2), self._spread(self._unscaled.measure(factor))
+    def _pull(self, factor: Array) -> float:
+        return float(self._pulls @ factor**2)
+
+    def _dissimilar_distances(self, factor: Array) -> Array:
+        return self._unscaled.measure(factor)
 
     def _components(self, factor: Array, n_components: int) -> Array:
         components = np.zeros((n_components, self._n_features))

@@ -16,8 +16,10 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import IterativeLearner
+from metriclearn.constraints._classes import group_by_class, linked_groups, order_by_content
+from metriclearn.constraints._given import PairConstraints
 from metriclearn.constraints._nearest import nearest_pairs
-from metriclearn.constraints._sampling import default_count, sample_pairs
+from metriclearn.constraints._sampling import default_count, sample_dissimilar, sample_pairs
 from metriclearn.distances._scatter import identical_rows
 from metriclearn.linear._fit_context import (
     FitContext,
@@ -26,6 +28,7 @@ from metriclearn.linear._fit_context import (
     ranking_tolerance,
     rows_to_keep,
 )
+from metriclearn.linear._prior import KnownPairs, distinct_pairs
 from metriclearn.solvers.solution import History, Solution
 
 # Neighbours are ranked in this many leading components, which bounds the search's cost.
@@ -109,6 +112,16 @@ class PairLearner(IterativeLearner):
     def _prior_and_neighbors(self) -> tuple[Any, int | None]:
         return self.prior, self.n_neighbors
 
+    def _unlinked_pairs(self, X: Samples, similar: Array) -> WeightedPairs:
+        groups = group_by_class(linked_groups(similar, X.shape[0]), order_by_content(X))
+        if len(groups.sizes) == 1:
+            raise ValueError(
+                "No dissimilar pair has a positive weight, and the similar pairs link every row, "
+                "so none can be drawn. Add dissimilar pairs, or rows that are in no pair."
+            )
+        drawn = sample_dissimilar(groups, self.n_pairs, make_generator(self.random_state))
+        return WeightedPairs.unweighted(groups.order[drawn])
+
     def _finish(self, solution: Solution, history: History, n_skipped: int) -> None:
         if n_skipped:
             warnings.warn(
@@ -117,21 +130,23 @@ class PairLearner(IterativeLearner):
             )
         self._store(solution.factor, solution, history)
 
-    def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
+    def fit(self, X: SamplesLike, y: ArrayLike | PairConstraints) -> Self:
         """Learn from random pairs within and between classes, and with ``n_neighbors`` near ones.
 
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
             The training rows.
-        y : array-like of shape (n_samples,)
-            The class of each row.
+        y : array-like of shape (n_samples,) or PairConstraints
+            The class of each row, or the arguments of :meth:`fit_pairs`.
 
         Returns
         -------
         self
             The fitted learner.
         """
+        if isinstance(y, PairConstraints):
+            return self.fit_pairs(X, y.pairs, y.same, y.sample_weight)
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
@@ -171,6 +186,9 @@ class PairLearner(IterativeLearner):
     ) -> Self:
         """Learn from pairs that are marked similar or dissimilar.
 
+        Given only similar pairs, a learner that needs both kinds draws ``n_pairs`` dissimilar ones
+        at random, between rows that no chain of similar pairs links.
+
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
@@ -197,12 +215,16 @@ class PairLearner(IterativeLearner):
             similar, dissimilar = (
                 weighted.where(counts & kind) for kind in (is_similar, ~is_similar)
             )
-            for name, kind in (("similar", similar), ("dissimilar", dissimilar)):
-                if len(kind.pairs) == 0 and self._needs_both_kinds:
-                    raise ValueError(
-                        f"No {name} pair has a positive weight, and this learner needs one."
-                    )
             dissimilar, n_skipped = _separable(X, dissimilar)
+            known = None
+            if len(similar.pairs) == 0 and self._needs_both_kinds:
+                raise ValueError(
+                    "No similar pair has a positive weight, and this learner needs one."
+                )
+            if len(dissimilar.pairs) == 0 and self._needs_both_kinds:
+                dissimilar = _separable(X, self._unlinked_pairs(X, similar.pairs))[0]
+            if len(similar.pairs) and len(dissimilar.pairs):
+                known = KnownPairs(distinct_pairs(similar.pairs), distinct_pairs(dissimilar.pairs))
             rows = rows_to_keep(X, np.vstack([similar.pairs, dissimilar.pairs]), self._has_prior)
             if len(rows) < X.shape[0]:
                 positions = np.zeros(X.shape[0], np.intp)
@@ -210,7 +232,7 @@ class PairLearner(IterativeLearner):
                 similar = similar._replace(pairs=positions[similar.pairs])
                 dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
             start = self.components_ if self._starts_warm() else None
-            with open_context(self, X, self._prior_and_neighbors()[0], None, rows) as context:
+            with open_context(self, X, self._prior_and_neighbors()[0], known, rows) as context:
                 solution = self._solve(
                     context, similar, dissimilar, start, n_components, self._limits
                 )

@@ -11,7 +11,7 @@ from metriclearn._linalg import fix_signs, psd_factor
 from metriclearn._typing import Array
 from metriclearn.distances._pair_list import PairList
 from metriclearn.distances._points import make_points
-from metriclearn.distances._scatter import pair_lengths, pair_scatter
+from metriclearn.distances._scatter import pair_lengths
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits
 from metriclearn.linear._prior import prior_factor
@@ -54,7 +54,7 @@ class PenalisedPairs:
         penalty's weight. It sets those coordinates, and so changes only the speed.
         """
         working, workers, history = self._working, self._context.workers, self._context.history
-        whitening = whiten(pair_scatter(working.rows, self._pairs, stiffness, workers), 1, 1)
+        whitening = whiten(working, working.pair_scatter(self._pairs, stiffness), alpha=1)
         points = make_points(working.rows, whitening.basis, workers)
         order = self._pairs[:, 0].argsort()
         listed, places = PairList.from_sorted(self._pairs[order], points.n_rows), order.argsort()
@@ -74,7 +74,12 @@ class PenalisedPairs:
         first = min(map(objective.evaluate, starts), key=lambda point: point.value)
         solution = minimise_to_gap(objective, LBFGS(identity.shape), first, *limits, history)
         history.end_pass(solution.n_iter)
-        return replace(solution, factor=solution.factor @ whitening.basis.T)
+        factor = solution.factor @ whitening.basis.T
+        slopes = loss(points.measure(solution.factor, listed)[places])[1]
+        # The penalty's terms cancel near the prior, so a tiny objective is mostly their error.
+        cancelled = 1e-13 * objective.penalty.value(2 * starts[0]) / (solution.objective or 1)
+        rounding = whitening.rounding(np.abs(slopes).sum()) + cancelled
+        return replace(solution, factor=factor, rounding=rounding)
 
     def in_features(self, solution: Solution, n_components: int) -> Solution:
         """Turn a solution's factor into ``components_``.

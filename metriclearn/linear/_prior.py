@@ -1,6 +1,6 @@
 """The diagonal matrix towards which ``alpha`` pulls a learned metric."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,11 +12,47 @@ from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_option
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.distances._neighbors import own_rows, search_neighbors
+from metriclearn.distances._scatter import squared_differences
 from metriclearn.linear._working_basis import MOST_DIMENSIONS
 
 PRIORS = ("auto", "diagonal", "isotropic")
-# A feature's median counts as a common value if this share of the rows hold it.
-COMMON_SHARE = 0.4
+# A feature is rare if less than about this share of the rows differ from its median.
+RARE_SHARE = 0.05
+
+
+class Prior(NamedTuple):
+    """A diagonal prior. Multiplied by ``scales``, the features have a Euclidean one."""
+
+    kind: str
+    scales: Array  # 0 for a constant feature
+    # The variance to add to each scaled feature, so that whitening cannot magnify a rare one.
+    floors: Array
+    rarity: float  # the mean over features, each from 0 if it is not rare to 1
+
+
+class KnownPairs(NamedTuple):
+    """The row indices of similar and of dissimilar pairs."""
+
+    similar: Array
+    dissimilar: Array
+
+
+# Pairs, a number for each row, or the classes, in whose order the rows must then be.
+Known = KnownPairs | Array | ClassRanges
+
+
+def distinct_pairs(pairs: Array) -> Array:
+    """Return each pair once, so that repeating it differs in nothing from raising its weight."""
+    keys = np.sort(np.minimum(*pairs.T) * 2**31 + np.maximum(*pairs.T))
+    return np.column_stack(np.divmod(keys[np.diff(keys, prepend=-1) > 0], 2**31))
+
+
+def scarcity(X: Samples, scales: Array, n_constraints: int) -> float:
+    """Return how many times stronger a prior should be than if constraints were plentiful.
+
+    A scatter matrix from m differences in d dimensions has a relative variance of about d / m.
+    """
+    return 1 + 5 * min(np.count_nonzero(scales), X.shape[0]) / max(n_constraints, 1)
 
 
 def check_prior(prior: Any) -> None:
@@ -46,12 +82,12 @@ def feature_variances(X: Samples) -> Array:
     return variances
 
 
-def feature_spreads(X: Samples, variances: Array) -> Array:
-    """Return each feature's standard deviation, or a wider spread if one value fills much of it.
+def feature_spreads(X: Samples, variances: Array) -> tuple[Array, Array]:
+    """Return the unit of each feature, and its rarity from 0 to 1.
 
-    A rare category has a tiny deviation, and dividing by it would let that category outweigh all
-    other features. Such a feature's spread is the root mean square distance from its common value,
-    among the rows that hold another. So a 0/1 column stays as it is.
+    The unit is the standard deviation. But a rare category has a tiny one, and dividing by it would
+    let that category outweigh all other features. So a feature with two values has their difference
+    as its unit, and any other rare feature the deviation that it would have if it were not rare.
     """
     n_rows, n_features = X.shape
     sample = X[:: max(1, n_rows // 1000)]
@@ -64,9 +100,14 @@ def feature_spreads(X: Samples, variances: Array) -> Array:
     else:
         medians = np.quantile(sample, 0.5, axis=0, method="lower")
         n_others = np.count_nonzero(medians != X, axis=0)
-    has_common_value = (n_others <= min((1 - COMMON_SHARE) * n_rows, n_rows - 2)) & (variances > 0)
-    squares = n_rows * (variances + (X.mean(axis=0) - medians) ** 2) / n_others.clip(min=1)
-    return np.sqrt(np.where(has_common_value, squares, variances))
+    # The mean and the mean square of the departures from the median, among the rows that depart.
+    shifts = n_rows * (X.mean(axis=0) - medians) / n_others.clip(min=1)
+    squares = (n_rows * variances + (shifts * n_others) ** 2 / n_rows) / n_others.clip(min=1)
+    is_indicator = (shifts**2 > (1 - 1e-6) * squares) & (n_rows > 2)
+    squares = np.where(variances > 0, squares, 0)
+    units = np.where(is_indicator, squares, np.maximum(variances, RARE_SHARE * squares))
+    shortfalls = np.maximum(RARE_SHARE * squares - variances, 0)
+    return np.sqrt(units), shortfalls / np.where(shortfalls > 0, RARE_SHARE * squares, 1)
 
 
 def _neighbour_errors(
@@ -85,23 +126,42 @@ def _neighbour_errors(
     return (class_starts[nearest] != class_starts[asked, None]).sum(axis=1)
 
 
-def prior_scales(
-    X: Samples, prior: str, known: ClassRanges | Array | None, workers: Workers
-) -> tuple[Array, str]:
-    """Return the factor for each feature that makes the prior Euclidean, and the prior's kind.
+def _misorderings(X: Samples, scales: Array, known: KnownPairs) -> tuple[Array, Array]:
+    """Return, for each pair, the share of the other kind's pairs that lie on its wrong side."""
+    near, far = (
+        np.concatenate([squares @ scales**2 for _, squares in squared_differences(X, pairs)])
+        for pairs in known
+    )
+    nearer, farther = np.searchsorted(np.sort(far), near), np.searchsorted(np.sort(near), far)
+    return nearer / len(far), 1 - farther / len(near)
 
-    Constant features get 0. Standardising suits mixed units, but among pixels or principal
-    components it makes the faint ones as large as the rest. So "auto" keeps the given units where
-    they plainly put better neighbours together. ``known`` is a number for each row, or the
-    classes, and then the rows of X must be in their order.
+
+def _is_plainly_better(
+    X: Samples, scales: Array, rival: Array, known: Known, workers: Workers
+) -> bool:
+    """Say whether one scaling makes fewer errors than another, by more than the standard error."""
+    if isinstance(known, KnownPairs):
+        known = KnownPairs(*(pairs[:: 1 + len(pairs) // 1000] for pairs in known))
+        errors = [_misorderings(X, each, known) for each in (rival, scales)]
+        gains = [before - after for before, after in zip(*errors, strict=True)]
+    else:
+        gains = [np.subtract(*(_neighbour_errors(X, s, known, workers) for s in (rival, scales)))]
+    return bool(gains[0].mean() > np.sqrt(sum(part.var() / len(part) for part in gains)))
+
+
+def choose_prior(X: Samples, kind: str, known: Known | None, workers: Workers) -> Prior:
+    """Return the prior of the given kind, or for "auto" the one that suits what is ``known``.
+
+    Standardising suits mixed units, but among pixels or principal components it makes the faint
+    ones as large as the rest. So "auto" keeps the given units where they are plainly better.
     """
     variances = feature_variances(X)
-    varies = variances > 0
-    diagonal = varies / np.where(varies, feature_spreads(X, variances), 1)
+    varies, (spreads, rarity) = variances > 0, feature_spreads(X, variances)
+    diagonal = varies / np.where(varies, spreads, 1)
     isotropic = varies / np.sqrt(variances[varies].mean())
-    if prior == "auto" and known is not None and min(X.shape) <= MOST_DIMENSIONS:
-        gains = _neighbour_errors(X, diagonal, known, workers)
-        gains -= _neighbour_errors(X, isotropic, known, workers)
-        if gains.mean() > gains.std() / np.sqrt(len(gains)):
-            prior = "isotropic"
-    return (isotropic, prior) if prior == "isotropic" else (diagonal, "diagonal")
+    if isinstance(known, KnownPairs) and np.quantile(spreads[varies], 0.1) < spreads.max() / 100:
+        known = None  # pairs cannot show what is lost in features that such units make invisible
+    if kind == "auto" and known is not None and min(X.shape) <= MOST_DIMENSIONS:
+        kind = "isotropic" if _is_plainly_better(X, isotropic, diagonal, known, workers) else kind
+    kind, scales = (kind, isotropic) if kind == "isotropic" else ("diagonal", diagonal)
+    return Prior(kind, scales, rarity * (spreads * scales) ** 2, float(rarity[varies].mean()))

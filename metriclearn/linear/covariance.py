@@ -6,12 +6,15 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import Tags
 
-from metriclearn._linalg import principal_axes, take_rows
+from metriclearn._linalg import take_rows
 from metriclearn._typing import SamplesLike
-from metriclearn._validation import unchanged_on_error
+from metriclearn._validation import check_flag, unchanged_on_error
 from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.constraints._classes import order_by_content
 from metriclearn.linear._fit_context import open_context
+from metriclearn.linear._prior import feature_variances
+from metriclearn.linear._whitening import principal_whitener
+from metriclearn.linear._working_basis import WorkingBasis
 
 
 @estimator_parameters
@@ -25,6 +28,10 @@ class Covariance(LinearLearner):
     center : bool, default=False
         Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
         even if a feature lies far from zero.
+    variance_floor : bool, default=True
+        Add variance to a feature in which over 95% of the rows hold one value, such as a rare
+        category. It would otherwise outweigh all the rest. Other features are not affected, nor is
+        data with more features than rows.
     n_components : int, optional
         Keep this many principal components of the standardised features.
     n_jobs : int, optional
@@ -35,6 +42,8 @@ class Covariance(LinearLearner):
     ----------
     components_ : ndarray of shape (n_components, n_features)
         The map L, which whitens the training rows.
+    added_variance_ : ndarray of shape (n_features,)
+        What the floor added to the diagonal of the covariance.
     prior_ : str
         Always "diagonal", since the features are standardised first.
     feature_importances_ : ndarray of shape (n_features,)
@@ -59,8 +68,11 @@ class Covariance(LinearLearner):
     """
 
     _: KW_ONLY
+    variance_floor: bool = True
     n_components: int | None = None
     n_jobs: int | None = None
+
+    _stored = ("added_variance_",)
 
     def fit(self, X: SamplesLike, y: Any = None) -> Self:
         """Estimate the covariance, and invert it.
@@ -79,13 +91,21 @@ class Covariance(LinearLearner):
         """
         with unchanged_on_error(self):
             X, n_components = self._validate_training_samples(X)
+            check_flag("variance_floor", self.variance_floor)
             with open_context(self, take_rows(X, order_by_content(X)), "diagonal", None) as context:
-                working = context.working_basis()
-                variances, axes = principal_axes(working.covariance * X.shape[0] / (X.shape[0] - 1))
-            kept = variances > 1e-13 * variances[0]
-            self.components_ = working.padded(
-                (axes[:, kept] / np.sqrt(variances[kept])).T, n_components
-            )
+                variances = feature_variances(context.X)
+                scales = np.divide(1, variances**0.5, out=0 * variances, where=variances > 0)
+                working = WorkingBasis(context.X, scales, context.workers)
+                scatter = working.total_scatter(degrees_lost=1)
+                self.added_variance_ = np.zeros(X.shape[1])
+                if self.variance_floor and context.floors_in(working).any():
+                    varies = variances > 0
+                    self.added_variance_[varies] = (
+                        context.floors[varies] / context.scales[varies] ** 2
+                    )
+                    scatter = scatter.plus_diagonal((self.added_variance_ * scales**2)[varies])
+                factor = principal_whitener(working, scatter).T
+            self.components_ = working.padded(factor, n_components)
         return self
 
     def __sklearn_tags__(self) -> Tags:

@@ -8,11 +8,21 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils.validation import validate_data
+from scipy import sparse
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import check_complete, check_number
+from metriclearn._linalg import dense
+from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._validation import (
+    check_complete,
+    check_number,
+    make_generator,
+    read_labels,
+    unchanged_on_error,
+)
 from metriclearn.base import estimator_parameters
+from metriclearn.constraints._classes import group_by_class
+from metriclearn.constraints._sampling import sample_dissimilar
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._penalised_pairs import PenalisedPairs
@@ -20,7 +30,15 @@ from metriclearn.linear._prior import check_prior
 from metriclearn.linear._working_basis import MOST_DIMENSIONS
 from metriclearn.objectives.pair_losses import bound_violations
 from metriclearn.objectives.penalties import LogDetPenalty
-from metriclearn.solvers.solution import Solution
+from metriclearn.solvers.solution import History, Solution
+
+# Rows that wait for partners are learned from once there are this many.
+LEAST_GATHERED_ROWS = 50
+
+
+def _has_both_kinds(codes: Array) -> bool:
+    """Say whether class codes give both a similar and a dissimilar pair."""
+    return bool(0 < codes.max() < len(codes) - 1)
 
 
 @estimator_parameters
@@ -77,6 +95,8 @@ class ITML(PairLearner):
         variance.
     bounds_ : ndarray of shape (2,)
         The bounds that were used.
+    n_waiting_ : int
+        The number of rows that :meth:`partial_fit` holds back, and has not learned from.
     objective_ : float
         The objective of the last pass.
     duality_gap_ : float
@@ -127,8 +147,9 @@ class ITML(PairLearner):
     random_state: Any = None
 
     _needs_both_kinds = False
-    _stored = ("bounds_", "_whole_matrix")
+    _stored = ("bounds_", "_whole_matrix", "_waiting")
     _is_updating = False
+    _waiting = None
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -178,24 +199,57 @@ class ITML(PairLearner):
             self._whole_matrix = (
                 factor.T @ factor + np.diag(scales == 0) * np.median(scales[scales > 0]) ** 2
             )
+        self._waiting = None
         super()._finish(solution, *others)
 
     @contextmanager
-    def _updating(self, X: SamplesLike) -> Iterator[None]:
-        if hasattr(self, "components_"):
-            validate_data(self, check_complete(X), accept_sparse="csr", reset=False)
-            if self._whole_matrix is None:
+    def _updating(self, X: SamplesLike) -> Iterator[Samples]:
+        """Check a batch against the first one, and keep what a fit would take from the batch."""
+        with unchanged_on_error(self):
+            is_first = not hasattr(self, "components_")
+            rows = validate_data(
+                self, check_complete(X), accept_sparse="csr", dtype=np.float64, reset=is_first
+            )
+            if rows.shape[1] > MOST_DIMENSIONS and not is_first:
                 raise ValueError(
                     f"Updates need at most {MOST_DIMENSIONS:,} features. Use PCA first."
                 )
-            self._is_updating = True
-        try:
-            yield
-        finally:
-            self.__dict__.pop("_is_updating", None)
+            self._is_updating = not is_first and self._whole_matrix is not None
+            names = ["feature_names_in_", "_waiting", *["mean_", "var_"] * self._is_updating]
+            kept = {name: value for name, value in vars(self).items() if name in names}
+            yield rows
+            del self._is_updating
+            self.__dict__.update(kept)
 
-    def partial_fit(self, X: SamplesLike, y: ArrayLike) -> Self:
+    @property
+    def n_waiting_(self) -> int:
+        """The number of rows that :meth:`partial_fit` holds back, and has not learned from."""
+        check_is_fitted(self, "components_")
+        return 0 if self._waiting is None else len(self._waiting[1])
+
+    def _start_as_euclidean(self, rows: Samples) -> None:
+        self._check_parameters()
+        n_components = self._validate_training_samples(np.repeat(dense(rows[:1]), 2, axis=0))[1]
+        self.prior_, self.bounds_, self._whole_matrix = "isotropic", np.full(2, np.nan), None
+        identity = np.eye(n_components, rows.shape[1])
+        self._store(identity, Solution(identity, 0.0, 0.0, True, 0), History(print))
+
+    def _learn_from_any(self, rows: Samples, labels: Array) -> None:
+        """Learn from a batch that may lack similar or dissimilar pairs altogether."""
+        codes = read_labels(labels)[1]
+        if _has_both_kinds(codes):
+            self.fit(rows, labels)
+            return
+        # Either every pair is similar or none is, so each row can be a class of its own.
+        singles = group_by_class(np.arange(len(codes)))
+        pairs = sample_dissimilar(singles, self.n_pairs, make_generator(self.random_state))
+        self.fit_pairs(rows, pairs, np.equal(*codes[pairs.T]))
+
+    def partial_fit(self, X: SamplesLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
         """Update the metric from a batch of labelled rows, as :meth:`partial_fit_pairs` does.
+
+        A batch that lacks similar or dissimilar pairs, such as one row, waits for later batches
+        until 50 rows have gathered. The metric is Euclidean until the first update.
 
         Parameters
         ----------
@@ -203,14 +257,29 @@ class ITML(PairLearner):
             The training rows.
         y : array-like of shape (n_samples,)
             The class of each row.
+        classes : array-like, optional
+            Ignored, since a new class may appear in any batch. It is accepted for scikit-learn's
+            tools for incremental learning.
 
         Returns
         -------
         self
             The fitted learner.
         """
-        with self._updating(X):
-            return self.fit(X, y)
+        with self._updating(X) as rows:
+            names, codes = read_labels(y, rows.shape[0])
+            labels, is_ready = names[codes], _has_both_kinds(codes) and self._waiting is None
+            if self._waiting is not None:
+                stack = sparse.vstack if sparse.issparse(rows) else np.vstack
+                rows = stack([self._waiting[0], rows])
+                labels = np.concatenate([self._waiting[1], labels], dtype=object)
+                read_labels(labels)  # refuses another kind of label now, and not batches later
+            if is_ready := is_ready or len(labels) >= LEAST_GATHERED_ROWS:
+                self._learn_from_any(rows, labels)
+            elif not hasattr(self, "components_"):
+                self._start_as_euclidean(rows)
+        self._waiting = None if is_ready else (np.array(dense(rows)), labels.astype(object))
+        return self
 
     def partial_fit_pairs(
         self,

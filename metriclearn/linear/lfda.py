@@ -16,16 +16,16 @@ from metriclearn.distances._neighbors import own_rows, search_neighbors
 from metriclearn.distances._scatter import within_scatter
 from metriclearn.linear._fit_context import in_class_order, open_context
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._whitening import shrunk_whitener
+from metriclearn.linear._whitening import ShrunkWhitener
 
 EMBEDDINGS = ("weighted", "plain", "orthonormalized")
 
 
-def _local_scatter(members: Samples, n_neighbors: int, workers: Workers) -> Array:
-    """Sum affinity × (u - v)(u - v)ᵀ over the unordered pairs of one class."""
+def _local_scatter(members: Samples, rows: Samples, n_neighbors: int, workers: Workers) -> Array:
+    """Sum affinity × (u - v)(u - v)ᵀ over one class, with the affinities taken from ``members``."""
     size = members.shape[0]
-    if isinstance(members, np.ndarray):
-        members = members - members.mean(axis=0)
+    if isinstance(rows, np.ndarray):
+        rows = rows - rows.mean(axis=0)
     squares, _ = search_neighbors(
         members, members, min(n_neighbors, size - 1), own_rows(size), workers
     )
@@ -35,8 +35,8 @@ def _local_scatter(members: Samples, n_neighbors: int, workers: Workers) -> Arra
         exponents = pairwise_distances(members[block], members, squared=True, n_jobs=1)
         exponents *= -sharpness[block, None] * sharpness
         affinities = np.exp(exponents.clip(min=-100)) * (exponents < 0)
-        own = dense(members[block])
-        return own.T @ (affinities.sum(axis=1)[:, None] * own - affinities @ members)
+        own = dense(rows[block])
+        return own.T @ (affinities.sum(axis=1)[:, None] * own - affinities @ rows)
 
     blocks = row_blocks(size, max(32, BLOCK_ENTRIES // max(members.shape)))
     total = sum(sum(workers.map(add_up, blocks[wave])) for wave in row_blocks(len(blocks), 8))
@@ -64,6 +64,7 @@ class LFDA(LinearLearner):
         make the components orthonormal, which learns nothing unless ``n_components`` is set.
     shrinkage : float, default=0.1
         The share of the within-class scatter that is replaced by the prior's, from 0 to below 1.
+        Any share above 0 also adds variance to rare categories, which would be magnified.
     prior : {"auto", "diagonal", "isotropic"}, default="auto"
         The prior is Euclidean on standardised features ("diagonal") or on the features as given
         ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
@@ -134,23 +135,27 @@ class LFDA(LinearLearner):
             (X, classes), n_rows = in_class_order(X, y), X.shape[0]
             with open_context(self, X, self.prior, classes) as context:
                 working, workers = context.working_basis(), context.workers
+                whitener = ShrunkWhitener(working, self.shrinkage, context.floors_in(working))
                 # Pairs of one class leave the total scatter, and come back by their affinity.
                 shares = classes.sizes / n_rows
-                between = n_rows * working.covariance - within_scatter(
-                    working.rows, classes.bounds, workers, shares
+                between = n_rows * whitener.total - within_scatter(
+                    whitener.rows, classes.bounds, workers, shares
                 )
                 within = np.zeros_like(between)
                 for start, size in zip(classes.bounds, classes.sizes, strict=False):
                     if size > 1:
+                        own = slice(start, start + size)
                         local = _local_scatter(
-                            working.rows[start : start + size], self.n_neighbors, workers
+                            working.rows[own], whitener.rows[own], self.n_neighbors, workers
                         )
                         within += local / size
                         between += local * (1 / n_rows - 1 / size)
-                white = shrunk_whitener(within, self.shrinkage, n_rows * working.covariance)
+                white = whitener.whiten(within)
                 values, axes = principal_axes(white.T @ between @ white)
             lengths = np.sqrt(values.clip(min=0)) if self.embedding == "weighted" else 1
-            components = working.padded((white @ axes * lengths).T, n_components)
+            components = working.padded(
+                whitener.to_working((white @ axes * lengths).T), n_components
+            )
             if self.embedding == "orthonormalized":
                 components = fix_signs(np.linalg.qr(components.T)[0].T)
             self.components_ = components

@@ -49,8 +49,10 @@ class LSML(PairLearner):
     center : bool, default=False
         Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
         even if a feature lies far from zero.
-    alpha : float, default=1.0
-        The strength of the pull towards the prior. It must be positive.
+    alpha : float or "auto", default="auto"
+        The strength of the pull towards the prior. It must be positive. "auto" is 1 for continuous
+        features. Few comparisons restrain a rare category, so it rises with the share of such
+        features, by up to 1 for every 30 comparisons.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
         The prior A₀ is Euclidean on standardised features ("diagonal"), Euclidean on the features
         as given ("isotropic"), or the given positive definite matrix. "auto" takes the second only
@@ -82,6 +84,8 @@ class LSML(PairLearner):
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    alpha_ : float
+        The strength that was used.
     objective_ : float
         The objective of the last pass.
     duality_gap_ : float
@@ -117,7 +121,7 @@ class LSML(PairLearner):
     """
 
     _: KW_ONLY
-    alpha: float = 1.0
+    alpha: float | str = "auto"
     prior: str | ArrayLike = "auto"
     n_pairs: int | None = None
     n_neighbors: int | None = 10
@@ -129,9 +133,12 @@ class LSML(PairLearner):
     verbose: bool = False
     random_state: Any = None
 
+    _stored = ("alpha_",)
+
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_number("alpha", self.alpha)
+        if self.alpha != "auto":
+            check_number("alpha", self.alpha)
         check_prior(self.prior)
 
     def _solve_listed(
@@ -144,12 +151,14 @@ class LSML(PairLearner):
         limits: Limits,
     ) -> Solution:
         problem = PenalisedPairs(context, self.prior, np.vstack([listed[:, :2], listed[:, 2:]]))
-        loss, penalty = (
-            partial(squared_residuals, weights=weights),
-            partial(LogDetPenalty, self.alpha),
-        )
+        if self.alpha == "auto":
+            self.alpha_ = 1 + context.rarity * float(weights.sum()) / 30
+        else:
+            self.alpha_ = float(self.alpha)
+        loss = partial(squared_residuals, weights=weights)
+        stiffness = np.tile(weights, 2) / 50 / self.alpha_
         solution = problem.solve(
-            loss, penalty, np.tile(weights, 2) / 50 / self.alpha, start, limits
+            loss, partial(LogDetPenalty, self.alpha_), stiffness, start, limits
         )
         return problem.in_features(solution, rank)
 

@@ -1,6 +1,6 @@
 """Metric learning from similar and dissimilar pairs."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 from metriclearn._typing import Array
@@ -9,7 +9,7 @@ from metriclearn.base import estimator_parameters
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Options
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
-from metriclearn.linear._prior import PRIORS
+from metriclearn.linear._prior import PRIORS, distinct_pairs, scarcity
 from metriclearn.solvers.solution import Solution
 
 SOLVERS = ("auto", "projected_gradient", "cvxpy")
@@ -32,8 +32,9 @@ class MMC(PairLearner):
     center : bool, default=False
         Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
         even if a feature lies far from zero.
-    alpha : float, default=2.0
-        The strength of the pull towards the prior.
+    alpha : float or "auto", default="auto"
+        The strength of the pull towards the prior. "auto" is 2 + 10 n_features / n_similar_pairs,
+        so that a few pairs move the metric only a little.
     prior : {"auto", "diagonal", "isotropic"}, default="auto"
         The prior A₀ is Euclidean on standardised features ("diagonal") or on the features as given
         ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
@@ -42,6 +43,9 @@ class MMC(PairLearner):
         Constrain Σ_dissimilar d instead. This has a closed form, of rank one if ``alpha=0``.
     diagonal : bool, default=False
         Learn one weight for each feature.
+    scale : {"sum", "mean"}, default="sum"
+        Whether the dissimilar pairs' distances have a sum of 1, as in the constraint, or a mean of
+        1. Only the mean is independent of the number of pairs, as a fixed radius needs.
     n_pairs : int, optional
         Pairs of each kind that :meth:`fit` draws, or all of a kind where there are fewer. Defaults
         to ten per row, but at least 20,000 and at most 200,000.
@@ -69,9 +73,11 @@ class MMC(PairLearner):
     Attributes
     ----------
     components_ : ndarray of shape (n_components, n_features)
-        The map L, scaled so that the dissimilar sum is exactly 1. Its outputs are uncorrelated on
-        the training rows, and fall in variance. With ``diagonal=True`` it is a diagonal matrix, or
-        the rows of one that give the most variance.
+        The map L, of the size that ``scale`` sets. Its outputs are uncorrelated on the training
+        rows, and fall in variance. With ``diagonal=True`` it is a diagonal matrix, or the rows of
+        one that give the most variance.
+    alpha_ : float
+        The strength that was used.
     objective_ : float
         The objective of the last pass. If ``n_components`` cut the optimum, it is the published
         objective of what is left.
@@ -110,10 +116,11 @@ class MMC(PairLearner):
     """
 
     _: KW_ONLY
-    alpha: float = 2.0
+    alpha: float | str = "auto"
     prior: str = "auto"
     squared: bool = False
     diagonal: bool = False
+    scale: str = "sum"
     n_pairs: int | None = None
     n_neighbors: int | None = 10
     n_components: int | None = None
@@ -125,9 +132,13 @@ class MMC(PairLearner):
     verbose: bool = False
     random_state: Any = None
 
+    _stored = ("alpha_",)
+
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_number("alpha", self.alpha, allow_low=True)
+        if self.alpha != "auto":
+            check_number("alpha", self.alpha, allow_low=True)
+        check_option("scale", self.scale, ("sum", "mean"))
         check_option("prior", self.prior, PRIORS)
         check_flag("squared", self.squared)
         check_flag("diagonal", self.diagonal)
@@ -146,6 +157,15 @@ class MMC(PairLearner):
         limits: Limits,
     ) -> Solution:
         kind = DiagonalProblem if self.diagonal else FullProblem
-        options = Options(float(self.alpha), bool(self.squared), self.solver, *limits)
-        problem = kind(context.X, context.scales, similar, dissimilar, options, context.workers)
-        return problem.solve(start, n_components, context.history)
+        if self.alpha == "auto":
+            n_similar = len(distinct_pairs(similar.pairs))
+            self.alpha_ = 2 * scarcity(context.X, context.scales, n_similar)
+        else:
+            self.alpha_ = float(self.alpha)
+        options = Options(self.alpha_, bool(self.squared), self.solver, *limits)
+        problem = kind(context, similar, dissimilar, options)
+        solution = problem.solve(start, n_components, context.history)
+        size = (
+            dissimilar.weights.sum() ** (0.5 if self.squared else 1) if self.scale == "mean" else 1
+        )
+        return replace(solution, factor=size * solution.factor)

@@ -24,10 +24,11 @@ from metriclearn.constraints._classes import (
     linked_groups,
     order_by_content,
 )
+from metriclearn.constraints._given import PairConstraints
 from metriclearn.distances._scatter import within_scatter
-from metriclearn.linear._fit_context import in_class_order, open_context
-from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._whitening import shrunk_whitener
+from metriclearn.linear._fit_context import FitContext, in_class_order, open_context, rows_to_keep
+from metriclearn.linear._prior import PRIORS, KnownPairs, distinct_pairs, scarcity
+from metriclearn.linear._whitening import ShrunkWhitener
 
 
 @estimator_parameters
@@ -41,8 +42,10 @@ class RCA(LinearLearner):
     center : bool, default=False
         Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
         even if a feature lies far from zero.
-    shrinkage : float, default=0.2
-        The share of that covariance that is replaced by the prior's, from 0 to below 1.
+    shrinkage : float or "auto", default="auto"
+        The share of that covariance that is replaced by the prior's, from 0 to below 1. "auto" is
+        0.2 if the chunks hold many rows for the number of features, and more if they hold few. Any
+        share above 0 also adds variance to rare categories, which would be magnified.
     prior : {"auto", "diagonal", "isotropic"}, default="auto"
         The prior is Euclidean on standardised features ("diagonal") or on the features as given
         ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
@@ -58,6 +61,8 @@ class RCA(LinearLearner):
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    shrinkage_ : float
+        The share that was used.
     prior_ : str
         The kind of prior that was used.
     feature_importances_ : ndarray of shape (n_features,)
@@ -83,50 +88,63 @@ class RCA(LinearLearner):
     """
 
     _: KW_ONLY
-    shrinkage: float = 0.2
+    shrinkage: float | str = "auto"
     prior: str = "auto"
     n_components: int | None = None
     n_jobs: int | None = None
 
+    _stored = ("shrinkage_",)
+
     def _validated(self, X: SamplesLike) -> tuple[Samples, int]:
-        check_number("shrinkage", self.shrinkage, high=1, allow_low=True)
+        if self.shrinkage != "auto":
+            check_number("shrinkage", self.shrinkage, high=1, allow_low=True)
         check_option("prior", self.prior, PRIORS)
         return self._validate_training_samples(X)
 
-    def _whiten(
-        self, X: Samples, chunks: ClassRanges, are_classes: bool, n_components: int
-    ) -> None:
-        with open_context(self, X, self.prior, chunks if are_classes else None) as context:
-            working = context.working_basis()
-            within = within_scatter(working.rows, chunks.bounds, context.workers)
-            within /= chunks.sizes[chunks.sizes > 1].sum()
-            factor = shrunk_whitener(within, self.shrinkage, working.covariance).T
-            self.components_ = working.components(factor, n_components)
+    def _whiten(self, context: FitContext, chunks: ClassRanges, n_components: int) -> None:
+        if self.shrinkage == "auto":
+            odds = scarcity(context.X, context.scales, (chunks.sizes - 1).sum()) / 4
+            self.shrinkage_ = float(odds / (1 + odds))
+        else:
+            self.shrinkage_ = float(self.shrinkage)
+        working = context.working_basis()
+        whitener = ShrunkWhitener(working, self.shrinkage_, context.floors_in(working))
+        within = within_scatter(whitener.rows, chunks.bounds, context.workers)
+        basis = whitener.whiten(within / chunks.sizes[chunks.sizes > 1].sum())
+        self.components_ = working.components(whitener.to_working(basis.T), n_components)
 
-    def _fit_groups(self, X: Samples, groups: Array, n_components: int) -> None:
-        chunks = group_by_class(groups, order_by_content(X))
+    def _fit_groups(
+        self, X: Samples, groups: Array, used: Array, known: KnownPairs | None, n_components: int
+    ) -> None:
+        rows = rows_to_keep(X, used, has_prior=self.shrinkage != 0)
+        chunks = group_by_class(groups[rows], order_by_content(take_rows(X, rows)))
         if chunks.sizes.max() < 2:
             raise ValueError("RCA needs a chunk of at least two rows, or a similar pair.")
-        self._whiten(take_rows(X, chunks.order), chunks, False, n_components)
+        with open_context(self, X, self.prior, known, rows[chunks.order]) as context:
+            self._whiten(context, chunks, n_components)
 
-    def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
+    def fit(self, X: SamplesLike, y: ArrayLike | PairConstraints) -> Self:
         """Learn from class labels, taking each class as a chunk.
 
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
             The training rows.
-        y : array-like of shape (n_samples,)
-            The class of each row.
+        y : array-like of shape (n_samples,) or PairConstraints
+            The class of each row, or the arguments of :meth:`fit_pairs`.
 
         Returns
         -------
         self
             The fitted learner.
         """
+        if isinstance(y, PairConstraints):
+            return self.fit_pairs(X, y.pairs, y.same, y.sample_weight)
         with unchanged_on_error(self):
             X, n_components = self._validated(X)
-            self._whiten(*in_class_order(X, y), True, n_components)
+            X, classes = in_class_order(X, y)
+            with open_context(self, X, self.prior, classes) as context:
+                self._whiten(context, classes, n_components)
         return self
 
     def fit_chunks(self, X: SamplesLike, chunks: ArrayLike) -> Self:
@@ -150,8 +168,9 @@ class RCA(LinearLearner):
             numbers, groups = read_labels(chunks, X.shape[0])
             if numbers.dtype.kind not in "iuf" or numbers.max() < 0:
                 raise ValueError("chunks must hold integers, of which some are not negative.")
-            used = np.flatnonzero(numbers[groups] >= 0)
-            self._fit_groups(take_rows(X, used), groups[used], n_components)
+            is_used = numbers[groups] >= 0
+            groups = np.where(is_used, groups, -1 - np.arange(len(groups)))
+            self._fit_groups(X, groups, np.flatnonzero(is_used), None, n_components)
         return self
 
     def fit_pairs(
@@ -163,7 +182,7 @@ class RCA(LinearLearner):
     ) -> Self:
         """Learn from pairs, taking the rows that similar pairs link as chunks.
 
-        Dissimilar pairs only add their rows to the total variance.
+        Dissimilar pairs only help to choose the prior, and add their rows to the total variance.
 
         Parameters
         ----------
@@ -186,9 +205,8 @@ class RCA(LinearLearner):
             listed = check_indices("pairs", pairs, 2, X.shape[0])
             is_similar = check_pair_labels(same, len(listed))
             counts = check_weights(sample_weight, len(listed)) > 0
-            groups, used = (
-                linked_groups(listed[counts & is_similar], X.shape[0]),
-                np.unique(listed[counts]),
-            )
-            self._fit_groups(take_rows(X, used), groups[used], n_components)
+            kinds = [distinct_pairs(listed[counts & kind]) for kind in (is_similar, ~is_similar)]
+            known = KnownPairs(*kinds) if all(map(len, kinds)) else None
+            groups = linked_groups(kinds[0], X.shape[0])
+            self._fit_groups(X, groups, listed[counts], known, n_components)
         return self

@@ -19,6 +19,7 @@ from metriclearn._validation import (
 )
 from metriclearn.base import IterativeLearner, estimator_parameters
 from metriclearn.constraints._nearest import nearest_triplets
+from metriclearn.constraints._sampling import sample_negatives
 from metriclearn.constraints._targets import check_class_sizes
 from metriclearn.distances._neighbors import search_neighbors
 from metriclearn.distances._points import make_points
@@ -30,7 +31,7 @@ from metriclearn.linear._fit_context import (
     open_context,
 )
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._whitening import whiten
+from metriclearn.linear._whitening import conditioning
 from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.basis_margin import BasisMargin
 from metriclearn.objectives.hinge import ListedHinge
@@ -51,7 +52,8 @@ def _discriminants(
     sample = generator.permutation(triplets)[:MOST_TRIPLETS_OVERALL]
     shares = np.full(len(sample), 1 / len(sample))
     pull, push = (pair_scatter(rows, sample[:, [0, side]], shares, workers) for side in (1, 2))
-    white = whiten(pull, 0.2, np.trace(pull) / len(pull) or 1.0).basis
+    variances, axes = principal_axes(pull)
+    white = axes / np.sqrt(variances.clip(min=0) + 0.2 * (variances.mean() or 1.0))
     found = [principal_axes(white.T @ push @ white)[1]]
     per_region = max(1, len(pull) // 8)
     n_regions = -(-(n_basis - len(pull)) // per_region)
@@ -89,7 +91,10 @@ class SCML(IterativeLearner):
         Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
         even if a feature lies far from zero.
     n_impostors : int, default=10
-        The number of each row's nearest rows of other classes that :meth:`fit` takes as negatives.
+        The number of rows of other classes that :meth:`fit` takes as negatives for each row.
+    impostors : {"auto", "nearest", "random"}, default="auto"
+        Which rows of other classes those are. Where classes overlap so much that no direction puts
+        the nearest behind the positives, "auto" takes random ones.
     beta : float, default=0.01
         The weight of the L1 penalty. Higher values use fewer directions.
     basis : ndarray of shape (n_basis, n_features), optional
@@ -126,6 +131,8 @@ class SCML(IterativeLearner):
         The directions b.
     weights_ : ndarray of shape (n_basis,)
         Their weights w.
+    impostors_ : str
+        The negatives that were used: "nearest", "random", or "given" for :meth:`fit_triplets`.
     objective_ : float
         The objective that was reached.
     duality_gap_ : float
@@ -164,6 +171,7 @@ class SCML(IterativeLearner):
     n_neighbors: int = 3
     _: KW_ONLY
     n_impostors: int = 10
+    impostors: str = "auto"
     beta: float = 0.01
     basis: ArrayLike | None = None
     n_basis: int | None = None
@@ -176,11 +184,12 @@ class SCML(IterativeLearner):
     verbose: bool = False
     random_state: Any = None
 
-    _stored = ("basis_", "weights_")
+    _stored = ("basis_", "weights_", "impostors_?")
 
     def _check_parameters(self) -> None:
         check_count("n_neighbors", self.n_neighbors)
         check_count("n_impostors", self.n_impostors)
+        check_option("impostors", self.impostors, ("auto", "nearest", "random"))
         check_number("beta", self.beta)
         check_count("n_basis", self.n_basis, allow_none=True)
         check_option("prior", self.prior, PRIORS)
@@ -209,7 +218,16 @@ class SCML(IterativeLearner):
             with open_context(self, X, self.prior, classes) as context:
                 working, counts = context.working_basis(), (self.n_neighbors, self.n_impostors)
                 triplets = nearest_triplets(working.rows, classes, *counts, context.workers)
-                self._solve(context, working, triplets, np.ones(len(triplets)), n_components)
+                weights = np.ones(len(triplets))
+                for kind in ("nearest", "random") if self.impostors == "auto" else [self.impostors]:
+                    if kind == "random":
+                        generator = make_generator(self.random_state)
+                        triplets[:, 2] = sample_negatives(classes, triplets[:, 0], generator)
+                    self.impostors_ = kind
+                    if self._solve(context, working, triplets, weights, n_components):
+                        break
+                else:
+                    raise self._nothing_learned()
         return self
 
     def fit_triplets(
@@ -236,8 +254,16 @@ class SCML(IterativeLearner):
             X, n_components = self._validate_training_samples(X)
             rows, listed, weights = distinct_constraints("triplets", X, triplets, 3, sample_weight)
             with open_context(self, X, self.prior, None, rows) as context:
-                self._solve(context, context.working_basis(), listed, weights, n_components)
+                self.impostors_ = "given"
+                if not self._solve(context, context.working_basis(), listed, weights, n_components):
+                    raise self._nothing_learned()
         return self
+
+    def _nothing_learned(self) -> ValueError:
+        return ValueError(
+            f"No direction is worth beta={self.beta} on these triplets. Lower beta, or check "
+            "that positives can be nearer than negatives."
+        )
 
     def _solve(
         self,
@@ -246,10 +272,12 @@ class SCML(IterativeLearner):
         triplets: Array,
         weights: Array,
         n_components: int,
-    ) -> None:
+    ) -> bool:
+        """Solve and store the result, unless the optimum is the zero matrix."""
         self.basis_: Array
         self.weights_: Array
         last = (self.basis_, self.weights_) if self._starts_warm() else None
+        axes, rounding = np.eye(working.n_dims), 0.0
         if self.basis is None:
             n_basis, generator = (
                 self.n_basis or 2 * working.n_dims + 20,
@@ -264,22 +292,27 @@ class SCML(IterativeLearner):
                     f"basis must have a column for each of the {self.n_features_in_} features."
                 )
             basis = working.from_features(self.basis_)
+            # A given direction may be one in which the rows barely differ.
+            if (change := conditioning(working)) is not None:
+                axes, rounding, basis = change.basis, change.rounding(1), basis @ change.inverse
         # In these units a weight costs 1, and the objective is the stated one.
-        points = make_points(working.rows, np.eye(working.n_dims), context.workers)
+        points = make_points(working.rows, axes, context.workers)
         hinge = ListedHinge(points, triplets, weights / weights.sum(), 1.0)
         objective = BasisMargin(hinge, basis / np.sqrt(self.beta))
-        spreads = squared_norms(dense(differences(working.rows, triplets[:500, :2]) @ basis.T))
+        spreads = squared_norms(
+            dense(differences(working.rows, triplets[:500, :2]) @ axes @ basis.T)
+        )
         start = np.full(len(basis), 2 * self.beta / (spreads.mean() or 1))
         if last is not None and np.array_equal(last[0], self.basis_):
             start = last[1] * self.beta
         solution = minimise_non_negative(objective, start, self.tol, self.max_iter, context.history)
         context.history.end_pass(solution.n_iter)
         if not solution.factor.any():
-            raise ValueError(
-                f"No direction is worth beta={self.beta} on these triplets. Lower beta, or check "
-                "that positives can be nearer than negatives."
-            )
+            return False
         self.weights_ = solution.factor / self.beta
-        factor, is_cut = working.leading_rows(objective.factor(solution.factor), n_components)
-        solution = replace(solution, gap=np.nan) if is_cut else solution
+        factor, is_cut = working.leading_rows(
+            objective.factor(solution.factor) @ axes.T, n_components
+        )
+        solution = replace(solution, gap=np.nan if is_cut else solution.gap, rounding=rounding)
         self._store(working.components(factor, n_components), solution, context.history)
+        return True

@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import eigvalsh
 
-from metriclearn._linalg import cholesky, cholesky_inverse
+from metriclearn._linalg import EPSILON, cholesky, cholesky_inverse
 from metriclearn._typing import Array
 from metriclearn._validation import check_number
 from metriclearn.base import estimator_parameters
-from metriclearn.distances._scatter import pair_scatter
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
-from metriclearn.linear._prior import check_prior, prior_factor
+from metriclearn.linear._prior import check_prior, distinct_pairs, prior_factor, scarcity
 from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 from metriclearn.objectives.sparse_precision import SparsePrecision
 from metriclearn.solvers.descent import minimise_to_gap
@@ -45,8 +44,8 @@ class SDML(PairLearner):
         even if a feature lies far from zero.
     balance : float or "auto", default="auto"
         The weight of the pairs against the prior. The problem has no minimum if this is too large,
-        and it is then lowered with a warning. "auto" gives the two sums separate weights, and keeps
-        the second safely small.
+        and it is then lowered with a warning. "auto" gives the two sums separate weights, keeps the
+        second safely small, and lowers both if pairs are few for the number of features.
     sparsity : float, default=0.05
         The weight of the L1 penalty. Higher values set more entries to zero.
     prior : {"auto", "diagonal", "isotropic"} or ndarray, default="auto"
@@ -80,6 +79,8 @@ class SDML(PairLearner):
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    balance_ : ndarray of shape (2,)
+        The weights that the similar and the dissimilar sum were given.
     objective_ : float
         The objective of the last pass, less its minimum for ``sparsity=0``.
     duality_gap_ : float
@@ -130,6 +131,8 @@ class SDML(PairLearner):
     verbose: bool = False
     random_state: Any = None
 
+    _stored = ("balance_?",)
+
     def _check_parameters(self) -> None:
         super()._check_parameters()
         if self.balance != "auto":
@@ -137,14 +140,17 @@ class SDML(PairLearner):
         check_number("sparsity", self.sparsity, allow_low=True)
         check_prior(self.prior)
 
-    def _costs(self, pull: Array, push: Array) -> Array:
+    def _costs(self, pull: Array, push: Array, caution: float) -> Array:
         """Return the matrix that multiplies A in the linear terms, kept positive definite."""
         costs = np.eye(len(pull))
         if not isinstance(self.prior, str):
             costs = cholesky_inverse(prior_factor(self.prior, len(pull)))
         if isinstance(self.balance, str):
-            costs += PULL * pull * (np.trace(costs) / (np.trace(pull) or 1))
-            return costs - SAFE_SHARE / eigvalsh(push, costs)[-1] * push
+            pull_weight = PULL / caution * np.trace(costs) / (np.trace(pull) or 1)
+            costs += pull_weight * pull
+            push_weight = SAFE_SHARE / caution**0.5 / eigvalsh(push, costs)[-1]
+            self.balance_ = np.array([pull_weight, push_weight])
+            return costs - push_weight * push
         balance, steepest = self.balance, eigvalsh(push - pull, costs)[-1]
         if balance * steepest > 1 - 1e-9:
             balance = SAFE_SHARE / steepest
@@ -153,6 +159,7 @@ class SDML(PairLearner):
                 f"{balance:.3g} is used instead.",
                 stacklevel=4,
             )
+        self.balance_ = np.full(2, float(balance))
         return costs + balance * (pull - push)
 
     def _solve(
@@ -171,10 +178,11 @@ class SDML(PairLearner):
             )
         # Sparsity belongs to the features, so they are not rotated into the rows' span.
         working = WorkingBasis(context.X, context.scales, context.workers, reduce=False)
-        scatters = (
-            pair_scatter(working.rows, *kind, context.workers) for kind in (similar, dissimilar)
-        )
-        objective = SparsePrecision(costs := self._costs(*scatters), self.sparsity)
+        pull, push = (working.pair_scatter(*kind).matrix for kind in (similar, dissimilar))
+        if self.balance == "auto":
+            pull += np.diag(context.floors_of(pull, working))
+        caution = scarcity(context.X, context.scales, len(distinct_pairs(similar.pairs)))
+        objective = SparsePrecision(costs := self._costs(pull, push, caution), self.sparsity)
         starts = [np.zeros_like(costs), -costs]
         if start is not None:
             factor = working.from_features(start)
@@ -185,4 +193,10 @@ class SDML(PairLearner):
         context.history.end_pass(solution.n_iter)
         factor, is_cut = working.leading_rows(solution.factor, n_components)
         gap = np.nan if is_cut else solution.gap
-        return replace(solution, factor=working.components(factor, n_components), gap=gap)
+        # The costs are sums of products, whose errors the matrix magnifies.
+        sizes = np.sqrt(np.diag(costs + self.balance_[1] * push))
+        error = 8 * EPSILON * np.linalg.norm(solution.factor * sizes) ** 2
+        components = working.components(factor, n_components)
+        return replace(
+            solution, factor=components, gap=gap, rounding=error / (solution.objective or 1)
+        )

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
+import numpy as np
+
 from metriclearn._schema import declared_fields
 
 Fields = dict[str, Any]
@@ -23,6 +25,15 @@ RENAMED_IN_2: dict[str, dict[str, str | None]] = {
 # A function is called with the model's other parameters and fields, in one dict.
 ADDED_IN_2: dict[str, Fields] = {
     "LinearLearner": {"center": False},
+    "Covariance": {
+        "variance_floor": False,
+        "added_variance_": lambda saved: np.zeros(saved["n_features_in_"]),
+    },
+    "ITML": {"_waiting": None},
+    "LSML": {"alpha_": lambda saved: float(saved["alpha"])},
+    "MMC": {"scale": "sum", "alpha_": lambda saved: float(saved["alpha"])},
+    "RCA": {"shrinkage_": lambda saved: float(saved["shrinkage"])},
+    "SCML": {"impostors": "nearest"},
     "BaseLMNN": {"backend": "threads", "device": "auto"},
     "BaseSiamese": {"checkpoint": None, "checkpoint_every": 500},
     "Pretrained": {

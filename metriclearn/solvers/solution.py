@@ -27,6 +27,7 @@ class Solution:
     gap: float  # NaN where the problem is not convex
     converged: bool
     n_iter: int
+    rounding: float = 0.0  # how far rounding in the problem's data may have moved the gap
 
 
 class History:
