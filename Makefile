@@ -3,10 +3,16 @@ BIN := .venv/bin
 # A folder of .npz files, described in docs/benchmarks.md. Without it, data comes from OpenML.
 DATA ?=
 
-.PHONY: demo test test-oldest lint docs benchmarks
+.PHONY: demo postgres test test-oldest lint docs benchmarks
 
 demo: .venv/runtime.stamp
 	$(BIN)/python -m metriclearn
+
+# The server that the tests of the PostgreSQL store start. They are skipped without it.
+postgres: .postgres/bin/pg_ctl
+
+.postgres/bin/pg_ctl:
+	micromamba create -q -y -p $(CURDIR)/.postgres -c conda-forge postgresql pgvector
 
 test: .venv/dev.stamp
 	$(BIN)/python -m pytest -q -n 2

@@ -68,7 +68,7 @@ def unchanged_on_error(estimator: object) -> Iterator[None]:
         raise
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     try:
         return value is None or value is np.ma.masked or bool(value != value)
     except TypeError:  # pandas.NA refuses to be a truth value
@@ -117,7 +117,7 @@ def check_complete(values: Any, name: str = "X") -> Any:
         dtypes = values.dtypes if values.ndim == 2 else [values.dtype]
         missing = np.asarray(any(dtype.kind in "ObmM" for dtype in dtypes) and values.isna())
     elif isinstance(values, np.ndarray) and values.dtype == object:
-        missing = np.vectorize(_is_missing, otypes=[bool])(values)
+        missing = np.vectorize(is_missing, otypes=[bool])(values)
     elif isinstance(values, np.ndarray) and (was_masked or values.dtype.kind in "mM"):
         missing = np.isnan(values)
     else:
@@ -151,7 +151,7 @@ def read_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Arra
             f"X and y have inconsistent numbers of samples: {n_samples} and {len(labels)}."
         )
     if labels.dtype == object:
-        has_missing = any(map(_is_missing, labels))
+        has_missing = any(map(is_missing, labels))
     else:
         has_missing = labels.dtype.kind in "fmM" and not np.isfinite(labels).all()
     if has_missing:

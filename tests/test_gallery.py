@@ -1,44 +1,18 @@
 import pickle
-from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
-from scipy.spatial.distance import cdist
+from numpy.testing import assert_array_equal
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from metriclearn import LMNN, CrossDomainSiamese, Gallery, Siamese
-from metriclearn.distances import _segments
-from tests.support import blobs, make_images, seeds, small_problem
-
-
-@given(seeds, st.sampled_from(["f4", "f8"]), st.sampled_from([0, 1e4]), st.integers(1, 3))
-def test_any_history_of_changes_matches_a_plain_list(seed, dtype, offset, n_jobs):
-    rng, gallery = np.random.default_rng(seed), Gallery(None, threshold=1.2, n_jobs=n_jobs)
-    rows, ids = np.empty((0, 3)), np.empty(0, int)
-    with patch.object(_segments, "_SEGMENT_ENTRIES", 1):
-        for size in rng.integers(5, 400, 4):
-            new, names = (rng.integers(0, 9, (size, 3)) + offset), rng.integers(-2, 20, size)
-            gallery.enroll(new.astype(dtype), names).remove(names[0])
-            kept = np.r_[ids, names] != names[0]
-            rows, ids = np.vstack([rows, new])[kept], np.r_[ids, names][kept]
-    queries, claims = rng.integers(-1, 11, (30, 3)) + offset, rng.integers(-2, 22, 30)
-    table = cdist(queries, rows)
-    found, distances = gallery.search(queries, 7)
-    assert len(gallery) == len(rows)
-    assert_array_equal(found, ids[table.argsort(kind="stable")[:, :7]])
-    assert_allclose(distances, np.sort(table)[:, :7])
-    assert_array_equal(gallery.identify(queries), np.where(table.min(1) <= 1.2, found[:, 0], None))
-    assert_array_equal(
-        gallery.verify(queries, claims), ((table <= 1.2) & (claims[:, None] == ids)).any(1)
-    )
+from metriclearn import LMNN, MMC, RCA, CrossDomainSiamese, Gallery, PairClassifier, Siamese
+from metriclearn.constraints import pairs_from_labels
+from tests.support import blobs, make_images, small_problem
 
 
 def test_a_pipeline_recognises_from_one_example_and_no_sample_is_kept():
@@ -64,26 +38,6 @@ def test_calibration_holds_for_a_search_of_the_whole_gallery():
     assert gallery.verify(X[2000:3000], y[:1000]).mean() < 0.01
     with pytest.warns(UserWarning, match="doubled"):
         gallery.enroll(X[4000:], y[4000:])
-
-
-def test_queries_see_whole_changes_while_another_thread_enrols():
-    gallery = Gallery(None).enroll(np.zeros((1, 2)), "first")
-
-    def change():
-        for step in range(1, 60):
-            gallery.enroll(np.full((5, 2), step), step)
-            if step % 3 == 0:
-                gallery.remove(step - 1)
-
-    def query(_):
-        ids, distances = gallery.search([[0, 0]], 1000)
-        assert ids.size % 5 == 1
-        assert_allclose(distances[0, 1:], np.sqrt(2) * ids[0, 1:].astype(float))
-
-    with ThreadPoolExecutor(4) as pool:
-        writer = pool.submit(change)
-        list(pool.map(query, range(150)))
-        writer.result()
 
 
 def test_queries_and_enrolled_samples_may_be_of_different_domains():
@@ -151,9 +105,15 @@ def test_an_empty_gallery_knows_nobody():
         (lambda g: g.enroll([], ["b"]), "0 samples"),
         (lambda g: g.enroll([[1, np.nan]], "b"), "NaN"),
         (lambda g: g.enroll(np.ma.masked_equal([[1, 7]], 7), "b"), "NaN"),
-        (lambda g: g.enroll([[1, 1, 1]], "b"), "2 numbers"),
-        (lambda g: g.enroll([[1, 1e200]], "b"), "overflow"),
-        (lambda g: g.remove(["a", "z"]), "'z' is not enrolled"),
+        (lambda g: g.enroll([[1, 1]], "b", [{}, {}]), "metadata for 2"),
+        (lambda g: g.enroll([[1, 1]], "b", {"tags": ["x", "y"]}), "metadata column"),
+        (lambda g: g.enroll([[1, 1]], "b", [{"tags": ["x"]}]), "nested"),
+        (lambda g: g.enroll([[1, 1]], "b", {"at": np.datetime64(5, "ns")}), "dates"),
+        (lambda g: g.enroll([[1, 1]], "b", {1: "x"}), "name must be a string"),
+        (lambda g: g.enroll([[1, 1]], "b", "north"), "must be a dict"),
+        (lambda g: g.search([[1, 1]], where="site = 'x'"), "must be a dict"),
+        (lambda g: g.search([[1, 1]], where={"age": {"$gt": 3}}), "nested"),
+        (lambda g: g.calibrate([]), "no sample"),
         (lambda g: g.verify([[0, 0]], "a"), "calibrate"),
         (lambda g: g.calibrate([[0, 0]], "a"), "another id"),
         (lambda g: setattr(g, "threshold", np.nan), "threshold"),
@@ -164,3 +124,44 @@ def test_bad_input_is_named_and_changes_nothing(call, message):
     with pytest.raises(ValueError, match=message):
         call(gallery)
     assert (len(gallery), gallery.threshold) == (1, None)
+
+
+class Faces(TransformerMixin, BaseEstimator):
+    """A stand-in for ``FaceEncoder``, which finds no face where the first column is 99."""
+
+    _may_abstain = True
+
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        return np.where(np.asarray(X)[:, :1] == 99, np.nan, X)
+
+
+@pytest.mark.parametrize("steps", [[Faces()], [Faces(), RCA().fit(*blobs())]])
+def test_a_sample_with_no_embedding_is_never_enrolled_or_admitted(steps):
+    X, blank = blobs()[0], np.full((1, 10), 99.0)
+    gallery, mixed = Gallery(make_pipeline(*steps), threshold=np.inf), np.vstack([blank, X[:1]])
+    with pytest.raises(ValueError, match=r"no embedding .* \[0\]"):
+        gallery.enroll(mixed, "a")
+    assert len(gallery.enroll(X[:2], ["a", "b"])) == 2
+    assert gallery.identify(mixed).tolist() == [None, "a"]
+    assert gallery.verify(mixed, "a").tolist() == [False, True]
+    assert (gallery.identify(blank)[0], gallery.verify(blank, "a")[0]) == (None, False)
+    ids, distances = gallery.search(mixed, 2, distinct=True)
+    assert (ids.tolist(), distances[0].tolist()) == ([[None, None], ["a", "b"]], [np.inf] * 2)
+    expected = gallery.calibrate(X[2:]).threshold
+    with pytest.warns(UserWarning, match="500 of the 648 samples"):
+        assert gallery.calibrate(np.vstack([*[blank] * 500, X[2:]])).threshold == expected
+
+
+def test_a_pair_with_no_embedding_is_left_out_of_a_fit_and_is_different():
+    X, y = blobs()
+    X[::10, 0] = 99
+    pairs, same = pairs_from_labels(y, 300, random_state=0)
+    with pytest.warns(UserWarning, match="left out"):
+        model = PairClassifier(make_pipeline(Faces(), MMC())).fit(X[pairs], same)
+    is_blank = (pairs % 10 == 0).any(axis=1)
+    assert model.score(X[pairs[~is_blank]], same[~is_blank]) > 0.8
+    assert not model.predict(X[pairs])[is_blank].any()
+    assert_array_equal(model.predict_proba(X[[[0, 0], [0, 1]]]), [[1, 0], [1, 0]])

@@ -130,6 +130,11 @@ def test_saved_files_hold_the_model(sentence_folder, tmp_path):
     assert_array_equal(load(tmp_path / "encoder").transform(TEXTS), encoder.transform(TEXTS))
     assert_array_equal(load(tmp_path / "adapter").search(TEXTS), adapter.search(TEXTS))
     assert_array_equal(load(tmp_path / "vision").transform(IMAGES), vision.transform(IMAGES))
+    for name, model in {"encoder": encoder, "vision": vision}.items():
+        assert Gallery(load(tmp_path / name)).fingerprint == Gallery(model).fingerprint
+    unused = Pretrained(sentence_folder, prompts={"query": "pin "}, prompt_name="query")
+    assert Gallery(unused).fingerprint != Gallery(encoder).fingerprint
+    assert Gallery(unused.set_params(max_tokens=5)).fingerprint == Gallery(encoder).fingerprint
 
 
 @pytest.mark.parametrize(

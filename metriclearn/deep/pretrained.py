@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY
 from os import PathLike, fspath
+from pathlib import PurePath
 from typing import Any, Self
 
 import numpy as np
@@ -181,6 +182,14 @@ class Pretrained(MetricLearner):
     def _n_features_out(self) -> int:
         is_text = "text" in self._models()
         return self._embed(["a"] if is_text else np.zeros((1, 32, 32, 3), np.uint8)).shape[1]
+
+    def _defining_values(self) -> Any:
+        """Return what a gallery's fingerprint covers, whichever parts have been loaded so far."""
+        name, *text_settings = self._settings()
+        if len(self._models()) > 1:
+            return [PurePath(name).name, text_settings]
+        model = self._model_for(None)
+        return [getattr(model, "backbone", model), text_settings]
 
     def _export_state(
         self, parameters: dict[str, Any], state: dict[str, Any]

@@ -15,13 +15,13 @@ from metriclearn.distances._neighbors import nearest_first
 _SEGMENT_ENTRIES = 2**21
 
 
-def _rounding(rows: Array) -> float:
-    return (rows.shape[1] + 8) * float(np.finfo(rows.dtype).eps)
+def _rounding(rows: Array, dtype: np.dtype) -> float:
+    return (rows.shape[1] + 8) * float(np.finfo(dtype).eps)
 
 
-def _half_norms(rows: Array) -> Array:
+def _half_norms(rows: Array, dtype: np.dtype) -> Array:
     """Return ‖row‖² / 2 less the worst rounding error, so that it gives a valid lower bound."""
-    return squared_norms(rows.astype(np.float64)) * (0.5 - _rounding(rows))
+    return squared_norms(rows.astype(np.float64)) * (0.5 - _rounding(rows, dtype))
 
 
 class Segment(NamedTuple):
@@ -53,22 +53,30 @@ class Segment(NamedTuple):
     def room(self) -> int:
         return len(self.space) - self.size
 
+    def take(self, rows: Array) -> "Segment":
+        """Copy some rows to a segment that is just large enough for them."""
+        padded = np.pad(rows, (0, -len(rows) % TILE_WIDTH))
+        return Segment(self.space[padded], len(rows))
+
     def extended(self, rows: Array) -> "Segment":
         added = self.space[self.size : self.size + len(rows)]
-        added[:, :-1], added[:, -1] = rows, -_half_norms(rows)
+        added[:, :-1], added[:, -1] = rows, -_half_norms(rows, self.space.dtype)
         return Segment(self.space, self.size + len(rows))
 
 
 def _search_group(
     segments: Sequence[Segment], first: int, queries: Array, k: int, skipped: Array
 ) -> Matches:
-    n_queries, n_columns = queries.shape
-    probes = np.ones((n_queries, n_columns + 1), queries.dtype)
-    probes[:, :-1] = queries
-    half_norms = _half_norms(queries) - 64 * float(np.finfo(queries.dtype).tiny)
+    (n_queries, n_columns), dtype = queries.shape, segments[0].space.dtype
+    half_norms = _half_norms(queries, dtype) - 64 * float(np.finfo(dtype).tiny)
+    # A query too far away for the rows' dtype is measured against every row.
+    is_distant = half_norms > float(np.finfo(dtype).max) / 32
+    half_norms[is_distant] = -np.inf
+    probes = np.ones((n_queries, n_columns + 1), dtype)
+    probes[:, :-1] = np.where(is_distant[:, None], 0, queries)
     matches = Matches.empty(np.full(n_queries, np.inf), k)
     matches.distances[:] = np.inf
-    scores = np.empty((n_queries, TILE_WIDTH), queries.dtype)
+    scores = np.empty((n_queries, TILE_WIDTH), dtype)
     for space, size in segments:
         tiles = space.reshape(-1, TILE_WIDTH, n_columns + 1)[: -(-size // TILE_WIDTH)]
         nearest_within(
@@ -79,7 +87,7 @@ def _search_group(
             tiles,
             True,
             half_norms,
-            0.5 + _rounding(queries),
+            0.5 + _rounding(queries, dtype),
             skipped - first,
             scores,
             *matches,
@@ -97,8 +105,9 @@ def search_segments(
 ) -> tuple[Array, Array]:
     """Return the squared distances and positions of the k nearest rows to each query.
 
-    Queries must have the rows' dtype. Query q ignores the positions in ``range(*skipped[q])``.
+    The segments must share a dtype. Query q ignores the positions in ``range(*skipped[q])``.
     """
+    queries = queries.astype(np.float64, copy=False)
     ranges = np.zeros((len(queries), 2), np.int64) if skipped is None else skipped
     firsts = np.cumsum([0, *(segment.size for segment in segments)]).tolist()
     blocks = row_blocks(len(queries), max(1, min(256, BLOCK_ENTRIES // k)))

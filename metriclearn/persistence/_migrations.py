@@ -41,6 +41,7 @@ ADDED_IN_2: dict[str, Fields] = {
         **{"batch_size": 32, "device": "auto"},
     },
     "CrossDomainSiamese": {"aligned": False, "aligned_": False},
+    "Gallery": {"store": None, "index": "flat", "ef_search": "auto"},
     "tower": {"summary": None},
 }
 
@@ -64,6 +65,7 @@ def _part_to_2(key: str, fields: Fields) -> Fields:
 def _from_1_to_2(kind: type, parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
     if kind.__name__ == "Gallery":
         parameters = {name: state.pop(name) for name in ("model", "threshold", "n_jobs")}
+        state["contents"] = [(*block, None) for block in state["contents"]]  # no metadata
     for base in reversed(kind.__mro__):
         parameters, state = _renamed(base.__name__, parameters), _renamed(base.__name__, state)
         _add(base.__name__, parameters, state, signature(kind).parameters)

@@ -43,14 +43,14 @@ class Trials(NamedTuple):
 
 
 def nearest_other_ids(
-    contents: Iterable[tuple[Array, Array]], queries: Array, names: Array, workers: Workers
+    contents: Iterable[tuple[Array, ...]], queries: Array, names: Array, workers: Workers
 ) -> tuple[Array, set]:
     """Return each query's distance to the nearest row of another id, and the ids of the rows."""
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     own = np.array([numbers[name] for name in names])
     squares = np.full(len(queries), np.inf)
     enrolled: set = set()
-    for rows, ids in contents:
+    for rows, ids, *_ in contents:
         # Sorted by id, the rows that a query must skip are one range.
         codes = np.array([numbers.get(name, -1) for name in ids])
         order = np.argsort(codes)

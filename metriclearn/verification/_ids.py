@@ -8,7 +8,7 @@ import numpy as np
 from metriclearn._typing import Array
 
 
-def _as_python(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """Convert a NumPy or torch scalar or array. Dates stay, since NumPy makes integers of some."""
     is_date = getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m")
     return value.tolist() if hasattr(value, "tolist") and not is_date else value
@@ -22,9 +22,9 @@ def check_ids(ids: Any, n_samples: int | None = None, allow_none: bool = False) 
         ids = np.asanyarray(ids)[:, 0]
     if isinstance(ids, Set) and n_samples is not None and len(ids) > 1:
         raise ValueError("A set of ids has no order to match the samples. Pass a list.")
-    ids = _as_python(ids)
+    ids = as_python(ids)
     is_single = isinstance(ids, str | bytes | bytearray | memoryview) or not np.iterable(ids)
-    names = [_as_python(name) for name in ([ids] if is_single else ids)]
+    names = [as_python(name) for name in ([ids] if is_single else ids)]
     for name in names:
         is_valid = isinstance(name, str | int | float) and name == name
         if not (is_valid or (allow_none and name is None)):

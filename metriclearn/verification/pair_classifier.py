@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline
-from sklearn.utils import Tags
+from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from metriclearn._typing import Array
@@ -22,10 +22,18 @@ from metriclearn._validation import (
     read_labels,
     unchanged_on_error,
 )
+from metriclearn.base import MetricLearner
 from metriclearn.constraints._classes import linked_groups
 from metriclearn.metrics._verification import OperatingPoints
 from metriclearn.verification._calibration import pair_threshold
-from metriclearn.verification._models import check_model, dissimilarities, embed, has_two_domains
+from metriclearn.verification._models import (
+    check_model,
+    dissimilarities,
+    drop_abstentions,
+    embed_usable,
+    has_two_domains,
+    warn_of_unusable,
+)
 from metriclearn.verification._pairs import (
     count,
     hold_out_pairs,
@@ -43,6 +51,8 @@ RULES = ("accuracy", "f_beta", "equal_error", "false_accept")
 def _is_frozen(model: Any) -> bool:
     if isinstance(model, Pipeline):
         return all(_is_frozen(step) or step in (None, "passthrough") for _, step in model.steps)
+    if isinstance(model, MetricLearner):
+        return not get_tags(model).requires_fit
     return model is None or isinstance(model, FrozenEstimator)
 
 
@@ -52,7 +62,12 @@ def _learn(model: Any, samples: Any, pairs: Array, same: Array) -> None:
     if isinstance(model, Pipeline):
         for _, step in model.steps[:-1]:
             if step not in (None, "passthrough"):
-                samples = step.fit_transform(samples, groups)
+                samples, is_kept = drop_abstentions(step, step.fit_transform(samples, groups))
+                if is_kept is not None:
+                    warn_of_unusable(is_kept, "training samples")
+                    is_whole = is_kept[pairs].all(axis=1)
+                    pairs, same = (is_kept.cumsum() - 1)[pairs[is_whole]], same[is_whole]
+                    groups = groups[is_kept]
         _learn(model[-1], samples, pairs, same)
     elif isinstance(model, FrozenEstimator):
         return
@@ -98,7 +113,8 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
     ----------
     learner : estimator or None
         Any learner, or a Pipeline that ends in one. ``FrozenEstimator(model)`` is not trained
-        again, and all pairs then calibrate it. With None, the pairs hold embeddings.
+        again, and all pairs then calibrate it, as they do a ``FaceEncoder``. With None, the pairs
+        hold embeddings.
     threshold : {"accuracy", "f_beta", "equal_error", "false_accept"} or float, default="accuracy"
         Maximise the accuracy or F-beta, balance the two error rates, accept all that
         ``false_accept_rate`` allows, or use the given distance.
@@ -245,6 +261,8 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
                     take(part, held) for part in (first, second, same, people)
                 )
             distances = self._measure(first, second)
+            warn_of_unusable(is_usable := np.isfinite(distances), "calibration pairs")
+            distances, same, people = distances[is_usable], same[is_usable], people[is_usable]
             self.threshold_ = self._choose_threshold(
                 distances, same, share_same, people if by_people else None
             )
@@ -252,10 +270,13 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _measure(self, first: Any, second: Any) -> Array:
-        if count(first) == 0:
-            return np.empty(0)
-        embeddings = embed(self.learner_, first), embed(self.learner_, second, True)
-        return dissimilarities(self.learner_, *embeddings)
+        left, has_left = embed_usable(self.learner_, first)
+        right, has_right = embed_usable(self.learner_, second, second_domain=True)
+        distances = np.full(count(first), np.inf)
+        if (has_both := has_left & has_right).any():
+            left, right = left[has_both[has_left]], right[has_both[has_right]]
+            distances[has_both] = dissimilarities(self.learner_, left, right)
+        return distances
 
     def pair_distances(self, pairs: Any) -> Array:
         """Compute the distance of each pair, which ``threshold_`` is compared with.
@@ -268,7 +289,8 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
         Returns
         -------
         ndarray of shape (m,)
-            The distances, or the negated log-odds of a learner with a trained head.
+            The distances, or the negated log-odds of a learner with a trained head. A pair is
+            infinitely far apart if a sample has no embedding, such as a photo with no face.
         """
         check_is_fitted(self, "threshold_")
         return self._measure(*sides_of(pairs))
@@ -321,7 +343,8 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
             The columns follow ``classes_``.
         """
         distances = self.pair_distances(pairs)
-        log_odds = self._sigmoid[0] * distances + self._sigmoid[1]
+        is_usable, log_odds = np.isfinite(distances), np.full(len(distances), -np.inf)
+        log_odds[is_usable] = self._sigmoid[0] * distances[is_usable] + self._sigmoid[1]
         return expit(np.column_stack([-log_odds, log_odds]))
 
     def __sklearn_tags__(self) -> Tags:
