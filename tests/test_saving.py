@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer
 
-from metriclearn import ITML, LMNN, MMC, PairClassifier, Siamese, load, save
+from metriclearn import ITML, LMNN, MMC, Gallery, PairClassifier, Siamese, load, save
 from metriclearn.persistence import _container
 from tests.saved_models import INDICES, MODELS, SAME, TINY, X, Y, answers
 from tests.support import run_python
@@ -22,13 +22,16 @@ FIXTURES = Path(__file__).parent / "fixtures" / "version_1"
 
 
 def test_every_model_answers_identically_in_a_new_process_without_pickle(tmp_path):
+    prints = {}
     for name, (make, _) in MODELS.items():
         save(model := make(), tmp_path / name)
+        if hasattr(model, "transform"):
+            prints[name] = Gallery(model).fingerprint
         np.save(tmp_path / f"{name}.npy", answers(name, model))
     program = f"""
         import os, sys
         import numpy as np
-        from metriclearn import deep, load
+        from metriclearn import Gallery, deep, load
         from tests.saved_models import MODELS, answers
 
         os.chdir({str(tmp_path)!r})
@@ -36,6 +39,7 @@ def test_every_model_answers_identically_in_a_new_process_without_pickle(tmp_pat
         sys.addaudithook(lambda event, _: events.append(event))
         models = {{name: load(name) for name in MODELS}}
         assert "pickle.find_class" not in events
+        assert [Gallery(models[n]).fingerprint for n in {list(prints)}] == {list(prints.values())}
         print([n for n, m in models.items() if (answers(n, m) != np.load(n + ".npy")).any()])
     """
     assert run_python(program, cwd=Path(__file__).parent.parent).strip() == "[]"
@@ -152,8 +156,14 @@ def test_a_network_larger_than_its_weights_is_refused_before_it_is_built(tmp_pat
 
 def test_what_cannot_be_saved_is_named_and_leaves_the_earlier_file(tmp_path):
     save(LMNN(7), tmp_path / "model")
-    with pytest.raises(TypeError, match="KNeighborsClassifier"):
-        save(make_pipeline(LMNN(), KNeighborsClassifier()), tmp_path / "model")
+    subclass = type("Mine", (LMNN,), {})
+    for model, message in (
+        (make_pipeline(FunctionTransformer(lambda X: X), LMNN()), "FunctionTransformer.*lambda"),
+        (make_union(subclass()), "Mine.*subclass"),
+        ({"model": LMNN()}, "Pass an estimator"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            save(model, tmp_path / "model")
     assert load(tmp_path / "model").n_neighbors == 7
     assert os.listdir(tmp_path) == ["model"]
 

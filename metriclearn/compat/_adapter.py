@@ -68,6 +68,11 @@ def fitting(fit: Callable[..., LinearLearner]) -> Callable[..., Any]:
 class Adapter(BaseEstimator):
     """An adapter fits a native learner and answers with metric-learn's methods."""
 
+    _stored: tuple[str, ...] = (
+        *("preprocessor_", "learner_", "components_", "n_features_in_"),
+        *("n_iter_?", "bounds_?", "threshold_?"),
+    )
+
     preprocessor: Any
     preprocessor_: Any
     components_: Array

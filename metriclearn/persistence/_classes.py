@@ -17,6 +17,7 @@ _OWN = {
     "metriclearn.verification.gallery": ["Gallery"],
     "metriclearn.verification.pair_classifier": ["PairClassifier"],
 }
+# These are stored as plain arrays, as release 0.1 did. All other foreign classes go to skops.
 _SCIKIT_LEARN = {
     "sklearn.decomposition": ["PCA", "TruncatedSVD"],
     "sklearn.frozen": ["FrozenEstimator"],
@@ -30,6 +31,9 @@ MODULES = {name: module for module, names in (_OWN | _SCIKIT_LEARN).items() for 
 
 
 def class_named(name: str) -> type:
+    package, _, short = name.rpartition(".")
+    if package == "compat" and short in (compat := import_module("metriclearn.compat")).__all__:
+        return getattr(compat, short)
     if name not in MODULES:
         raise ValueError(
             f"The file holds a {name!r:.60}, which this release does not know. "
@@ -38,10 +42,17 @@ def class_named(name: str) -> type:
     return getattr(import_module(MODULES[name]), name)
 
 
-def is_savable(model: Any) -> bool:
+def saved_name(model: Any) -> str | None:
+    """Return the name under which a file holds a model, or None if its class is not listed."""
     kind = type(model)
+    if kind.__module__.startswith("metriclearn.compat.") and hasattr(kind, "fit"):
+        return f"compat.{kind.__name__}"
     is_listed = kind.__name__ in MODULES and kind.__module__.startswith(MODULES[kind.__name__])
-    return is_listed and class_named(kind.__name__) is kind
+    return kind.__name__ if is_listed and class_named(kind.__name__) is kind else None
+
+
+def _is_own(kind: type) -> bool:
+    return kind.__module__.startswith("metriclearn.")
 
 
 def _fitted_attributes(attributes: Fields) -> Fields:
@@ -62,7 +73,7 @@ def take_apart(model: Any) -> tuple[Fields, Fields]:
     parameters = {name: getattr(model, name) for name in signature(kind).parameters}
     if kind.__name__ == "Pipeline":
         parameters["memory"] = None  # a cache is a folder of pickles
-    if MODULES[kind.__name__] in _OWN:
+    if _is_own(kind):
         fields = declared_fields(kind)
         if lost := sorted(set(state) - {*fields, *declared_fields(kind, "_transient")}):
             warnings.warn(f"{kind.__name__} does not store {', '.join(lost)}.", stacklevel=2)
@@ -79,9 +90,11 @@ def put_together(version: int, name: str, parameters: Fields, state: Fields) -> 
     """Rebuild a model from the parameters and the state in a file of the given version."""
     kind, output = class_named(name), state.pop("output", None)
     parameters, state = migrate(version, kind, parameters, state)
-    if MODULES[name] in _OWN:
+    if _is_own(kind):
         check_fields(name, parameters, signature(kind).parameters)
         _check_state(kind, state)
+        if name == "Gallery" and parameters["store"] is not None:
+            raise ValueError("The saved Gallery names a store, so it is corrupted.")
     else:
         # scikit-learn retires parameters. Those that it adds keep their defaults.
         known = set(signature(kind).parameters) - {"memory"}

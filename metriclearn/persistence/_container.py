@@ -22,7 +22,9 @@ _HEADER_BYTES, _DIGEST_BYTES = _FIELDS.size + 4, 32
 DTYPES = (
     "bool",
     "uint8",
+    "uint16",
     "uint32",
+    "uint64",
     "int8",
     "int16",
     "int32",

@@ -2,14 +2,20 @@
 
 import math
 import sys
+from collections.abc import Collection
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
+from metriclearn._schema import declared_fields
 from metriclearn._typing import Array
-from metriclearn.persistence._classes import MODULES, is_savable, put_together, take_apart
+from metriclearn.metrics._scorers import _score, scorer
+from metriclearn.persistence._classes import put_together, saved_name, take_apart
 from metriclearn.persistence._container import DTYPES
+from metriclearn.persistence._foreign import dump_foreign, load_foreign
 
 
 def _module_outline(module: Any) -> dict[str, Any]:
@@ -18,6 +24,36 @@ def _module_outline(module: Any) -> dict[str, Any]:
     kinds = map(type, module.modules())
     layers = [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.nn.")]
     return {"name": type(module).__name__, "shapes": shapes, "layers": layers}
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Test for a class of an optional library, without importing it."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _is_distribution(value: Any) -> bool:
+    """Say whether this is one of SciPy's frozen distributions, such as ``loguniform(1, 9)``."""
+    if not type(value).__module__.startswith("scipy.stats.") or not hasattr(value, "kwds"):
+        return False
+    return type(value.dist) is type(getattr(stats, value.dist.name, None))
+
+
+def _is_native(value: Any) -> bool:
+    """Say whether a part of a foreign object is ours, or is one that skops cannot store safely."""
+    if value is None or isinstance(value, str | int | float):
+        return False
+    if type(value) is dict:  # skops would read the key False as True
+        return any(key is None or isinstance(key, bool | np.bool_ | tuple) for key in value)
+    return bool(
+        saved_name(value)
+        or declared_fields(type(value))
+        or _is_distribution(value)
+        or isinstance(value, PathLike)
+        or (isinstance(value, partial) and value.func is _score)
+        or _is_instance(value, "pandas", "Index")
+        or _is_instance(value, "torch", "device")
+        or _is_instance(value, "torch.nn", "Module")
+    )
 
 
 class Encoder:
@@ -31,33 +67,34 @@ class Encoder:
         for number, earlier in enumerate(self._models):
             if earlier is model:
                 return {"same_as": number}
-        if not is_savable(model):
+        if name := saved_name(model):
+            parameters, state = (self._encode_each(part) for part in take_apart(model))
+            node = {"model": {"class": name, "parameters": parameters, "state": state}}
+        elif declared_fields(type(model)):
             raise TypeError(
-                f"Cannot save a {type(model).__name__}. A file holds the estimators of metriclearn "
-                f"and these classes, but no subclass: {', '.join(MODULES)}."
+                f"Cannot save a {type(model).__name__}. A file holds the estimators of "
+                "metriclearn, but no subclass of them."
             )
-        parameters, state = (self._encode_each(part) for part in take_apart(model))
+        else:
+            content, natives = dump_foreign(model, _is_native)
+            node = {"skops": self._encode([np.frombuffer(content, np.uint8), natives])}
         self._models.append(model)
-        return {"model": {"class": type(model).__name__, "parameters": parameters, "state": state}}
+        return node
 
     def _encode_each(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: self._encode(value) for name, value in values.items()}
 
-    def _encode_array(self, array: Array) -> Any:
-        if array.dtype.kind in "OU":
-            kind = "objects" if array.dtype == object else "strings"
-            return {kind: self._encode(array.tolist())}
-        if array.dtype.name not in DTYPES:
-            raise TypeError(f"Cannot save an array of {array.dtype}.")
-        self.arrays.append(array)
-        return {"array": len(self.arrays) - 1}
-
     def _encode(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
         match value:
-            case np.ndarray():
-                return self._encode_array(value)
-            case np.generic():
+            case np.ma.MaskedArray():
+                pass
+            case np.ndarray() if value.dtype.kind in "OU":
+                kind = "objects" if value.dtype == object else "strings"
+                return {kind: self._encode(value.tolist())}
+            case np.ndarray() if value.dtype.name in DTYPES:
+                self.arrays.append(value)
+                return {"array": len(self.arrays) - 1}
+            case np.generic() if value.dtype.kind == "U" or value.dtype.name in DTYPES:
                 return self._encode(value.item())
             case float() if not math.isfinite(value):
                 return {"float": repr(value)}
@@ -67,17 +104,25 @@ class Encoder:
                 return fspath(value)
             case list():
                 return [self._encode(item) for item in value]
-            case tuple() if not is_savable(value):
+            case tuple() if not saved_name(value):
                 return {"tuple": self._encode(list(value))}
-            case dict():
+            case dict() if all(isinstance(key, str) for key in value):
                 return {"dict": self._encode_each(value)}
+            case dict():
+                return {"items": [self._encode(list(item)) for item in value.items()]}
             case np.random.RandomState():
                 return {"random_state": self._encode(value.get_state())}
             case np.random.Generator() if isinstance(value.bit_generator, np.random.PCG64):
                 return {"generator": self._encode(value.bit_generator.state)}
-            case _ if torch and isinstance(value, torch.device):
+            case partial() if value.func is _score:
+                return {"scorer": self._encode(list(value.args))}
+            case _ if _is_distribution(value):
+                return {"distribution": self._encode([value.dist.name, value.args, value.kwds])}
+            case _ if _is_instance(value, "pandas", "Index"):
+                return self._encode(value.to_numpy())
+            case _ if _is_instance(value, "torch", "device"):
                 return str(value)
-            case _ if torch and isinstance(value, torch.nn.Module):
+            case _ if _is_instance(value, "torch.nn", "Module"):
                 return {"module": _module_outline(value)}
         return self.encode_model(value)
 
@@ -85,7 +130,10 @@ class Encoder:
 class Decoder:
     """Rebuilds a model from a file's JSON values and arrays, and the caller's torch modules."""
 
-    def __init__(self, version: int, arrays: list[Array], modules: list[Any]) -> None:
+    def __init__(
+        self, version: int, arrays: list[Array], modules: list[Any], trusted: Collection[Any]
+    ) -> None:
+        self._trusted = trusted
         self._version, self._arrays, self._modules = version, arrays, modules
         self._models: list[Any] = []
 
@@ -129,6 +177,18 @@ class Decoder:
                 return tuple(self.decode(items))
             case [("dict", values)]:
                 return self._decode_each(values)
+            case [("items", items)]:
+                return dict(self.decode(items))
+            case [("scorer", [str(name), options])]:
+                return scorer(name, **self.decode(options))
+            case [("distribution", [str(name), arguments, options])] if isinstance(
+                family := getattr(stats, name, None), stats.rv_continuous | stats.rv_discrete
+            ):
+                return family(*self.decode(arguments), **self.decode(options))
+            case [("skops", [content, natives])]:
+                archive = self.decode(content).tobytes()
+                self._models.append(load_foreign(archive, self.decode(natives), self._trusted))
+                return self._models[-1]
             case [("random_state", state)]:
                 legacy = np.random.RandomState()
                 legacy.set_state(self.decode(state))
