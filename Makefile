@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A folder of .npz files, described in docs/benchmarks.md. Without it, data comes from OpenML.
 DATA ?=
+# The arguments of pytest, such as a few test files.
+TESTS ?= -n 2
 
 .PHONY: demo postgres test test-oldest lint docs benchmarks
 
@@ -15,13 +17,15 @@ postgres: .postgres/bin/pg_ctl
 	micromamba create -q -y -p $(CURDIR)/.postgres -c conda-forge postgresql pgvector
 
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q $(TESTS)
 
-# That scikit-learn cannot read the column names of polars 2.
+# Every "name>=version" of setup.cfg is installed at exactly that version.
+# The oldest scikit-learn cannot read the column names of polars 2.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e '.[dev]' 'scikit-learn==1.6.0' 'polars<2'
-	.venv-oldest/bin/python -m pytest -q -n 2
+	sed -nE 's/^ +([A-Za-z0-9_.-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > .venv-oldest/floors.txt
+	.venv-oldest/bin/pip install -q -c .venv-oldest/floors.txt -e '.[test]' 'polars<2'
+	.venv-oldest/bin/python -m pytest -q $(TESTS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

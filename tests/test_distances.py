@@ -98,7 +98,7 @@ def test_a_query_far_outside_the_data_still_finds_its_neighbours():
 
 def test_sparse_rows_give_the_dense_result(monkeypatch):
     monkeypatch.setattr(_neighbors, "BLOCK_ENTRIES", 30)  # parts with fewer rows than neighbours
-    X = sparse.random_array((90, 20), density=0.2, rng=0).tocsr()
+    X = sparse.random_array((90, 20), density=0.2, random_state=0).tocsr()
     rows = X.toarray()
     assert_allclose(pairwise_distances(X), pairwise_distances(rows))
     assert_allclose(paired_distances(X[:9], rows[9:18]), paired_distances(rows[:9], rows[9:18]))

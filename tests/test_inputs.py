@@ -155,7 +155,7 @@ def test_large_sparse_input_is_not_made_dense(learner, shape):
     make = partial(build, learner, n_basis=3, n_passes=1, max_iter=5)
     rng = np.random.default_rng(0)
     y = np.arange(shape[0]) % 4
-    noise = sparse.random_array((shape[0], shape[1] - 2), density=4 / shape[1], rng=rng)
+    noise = sparse.random_array((shape[0], shape[1] - 2), density=4 / shape[1], random_state=rng)
     X = sparse.hstack([8 * np.c_[y % 2, y // 2] + rng.normal(size=(len(y), 2)), noise], "csr")
     make(n_components=2).fit(*blobs())
     tracemalloc.start()
