@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A folder of .npz files, described in docs/benchmarks.md. Without it, data comes from OpenML.
 DATA ?=
 # The arguments of pytest, such as a few test files.
-TESTS ?= -n 2
+TESTS ?= -n 2 --dist worksteal
 
 .PHONY: demo postgres test test-oldest lint docs benchmarks
 

@@ -1,8 +1,12 @@
 """Data and helpers that several test files share."""
 
+import multiprocessing
+import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import numpy as np
 from hypothesis import strategies as st
@@ -20,6 +24,10 @@ PUBLISHED = {
     RCA: {"shrinkage": 0},
     LFDA: {"shrinkage": 0, "prior": "isotropic"},
 }
+
+TIMEOUT = 200
+# Importing these takes most of the time of a short program, so one idle server does it for all.
+PRELOADED = [__name__, "metriclearn.deep", "torch._dynamo", "pytest"]
 
 seeds = st.integers(0, 2**31 - 1)
 
@@ -74,9 +82,38 @@ def assert_usable(learner, X):
     assert learner.pairwise_distances(X).max() > 0
 
 
-def run_python(program, **options):
-    """Run a program in a new process and return what it printed."""
+def run_in_new_interpreter(program):
+    """Run a program that must start with nothing imported, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(program)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def _execute(program, cwd, folder):
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), descriptor)
+    os.chdir(cwd)
+    exec(textwrap.dedent(program), {"__name__": "__main__"})
+
+
+def run_process(program, cwd="."):
+    """Run a program in a process that has imported the libraries, but has never used them."""
+    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+    context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    context.set_forkserver_preload(PRELOADED)
+    with tempfile.TemporaryDirectory() as folder:
+        process = context.Process(target=_execute, args=(program, cwd, folder))
+        process.start()
+        process.join(TIMEOUT)
+        process.kill()
+        process.join()
+        printed = (Path(folder, name).read_text("utf-8") for name in ("out", "err"))
+        return subprocess.CompletedProcess(program, process.exitcode, *printed)
+
+
+def run_python(program, cwd="."):
+    """Run a program as ``run_process`` does, require success, and return what it printed."""
+    done = run_process(program, cwd)
     assert done.returncode == 0, done.stderr
     return done.stdout

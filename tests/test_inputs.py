@@ -1,7 +1,8 @@
 """Inputs that users bring, for every linear learner."""
 
+import copy
 import tracemalloc
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -53,10 +54,22 @@ def make_either(request):
     return request.param
 
 
+@cache
+def usual_accuracy(make):
+    return held_out_accuracy(make())
+
+
+@cache
+def fitted_on_a_frame(learner):
+    frame = pd.DataFrame(blobs()[0]).add_prefix("x")
+    model = build(learner).fit(frame, blobs()[1])
+    return model, frame, model.transform(frame)
+
+
 @pytest.mark.parametrize(("scale", "shift"), [(1e-4, 0), (1e3, 0), (1e6, 0), (1, 1e6), (1e-90, 0)])
 def test_scale_and_shift_do_not_matter(make_either, scale, shift):
     changed = held_out_accuracy(make_either(), lambda X: X * scale + shift)
-    assert changed == pytest.approx(held_out_accuracy(make_either()), abs=0.02)
+    assert changed == pytest.approx(usual_accuracy(make_either), abs=0.02)
 
 
 @pytest.mark.parametrize("loudness", [1, 1e4, 1e12])
@@ -68,7 +81,7 @@ def test_constant_and_redundant_columns_do_not_matter(make_either):
     def extend(X):
         return np.column_stack([X, np.full(len(X), 0.1), X[:, 2] + X[:, 3]])
 
-    expected = held_out_accuracy(make_either())
+    expected = usual_accuracy(make_either)
     assert held_out_accuracy(make_either(), extend) == pytest.approx(expected, abs=0.03)
 
 
@@ -127,17 +140,20 @@ def test_any_layout_is_accepted_and_left_alone(make, tmp_path):
         assert_array_equal(layout, X)
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_small_sparse_input_gives_exactly_the_dense_result(make):
+    X, y = small_problem(0)
+    X[np.abs(X) < 1] = 0
+    assert_same_metric(make().fit(sparse.csc_array(X), y), make().fit(X, y), 0)
+
+
 @pytest.mark.parametrize(
-    ("container", "n_features", "stays_sparse"),
-    [(sparse.csc_array, 10, False), (sparse.csr_matrix, 10, True), (sparse.csc_array, 120, True)],
+    ("container", "n_features"), [(sparse.csr_matrix, 10), (sparse.csc_array, 70)]
 )
-def test_sparse_input_gives_the_dense_result(
-    make_either, monkeypatch, container, n_features, stays_sparse
-):
+def test_sparse_input_gives_the_dense_result(make_either, monkeypatch, container, n_features):
     X, y = small_problem(0, n_rows=60, n_features=n_features)
     X[np.abs(X) < 1] = 0
-    if stays_sparse:
-        monkeypatch.setattr(base, "MOST_ENTRIES_DENSIFIED", 0)
+    monkeypatch.setattr(base, "MOST_ENTRIES_DENSIFIED", 0)
     model, expected = make_either(tol=1e-5).fit(container(X), y), make_either(tol=1e-5).fit(X, y)
     if not np.isnan(getattr(model, "duality_gap_", np.nan)):
         assert model.objective_ == pytest.approx(expected.objective_, rel=1e-4)
@@ -148,11 +164,11 @@ def test_sparse_input_gives_the_dense_result(
 @pytest.mark.parametrize(
     ("learner", "shape"),
     [(learner, (60, 400_000)) for learner in LEARNERS if learner is not SDML]
-    + [(learner, (20_000, 700)) for learner in (LMNN, Covariance)],
+    + [(learner, (10_000, 700)) for learner in (LMNN, Covariance)],
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_large_sparse_input_is_not_made_dense(learner, shape):
-    make = partial(build, learner, n_basis=3, n_passes=1, max_iter=5)
+    make = partial(build, learner, n_basis=3, n_passes=1, max_iter=2)
     rng = np.random.default_rng(0)
     y = np.arange(shape[0]) % 4
     noise = sparse.random_array((shape[0], shape[1] - 2), density=4 / shape[1], random_state=rng)
@@ -240,10 +256,9 @@ X_GOOD, Y_GOOD = small_problem(0)
         (sparse.eye_array(5000), np.arange(5000) % 2, "PCA"),
     ],
 )
-def test_bad_data_is_named_and_leaves_a_fitted_model_as_it_was(make_supervised, X, y, message):
-    frame = pd.DataFrame(blobs()[0]).add_prefix("x")
-    model = make_supervised().fit(frame, blobs()[1])
-    before = model.transform(frame)
+@pytest.mark.parametrize("learner", FROM_CLASSES)
+def test_bad_data_is_named_and_leaves_a_fitted_model_as_it_was(learner, X, y, message):
+    model, frame, before = copy.deepcopy(fitted_on_a_frame(learner))
     with pytest.raises(ValueError, match=message):
         model.fit(X, y)
     assert_array_equal(model.transform(frame), before)

@@ -2,8 +2,6 @@
 
 import shutil
 import signal
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from metriclearn import Siamese
 from metriclearn.deep import Augmentation
 from metriclearn.deep._checkpoints import digest_of
 from metriclearn.deep._optimiser import Optimiser
-from tests.support import blobs, make_images
+from tests.support import blobs, make_images, run_process
 
 ROOT = Path(__file__).parent.parent
 OPTIONS = {
@@ -47,13 +45,10 @@ def first_gradient():
     return gradients[0]
 
 
-def launch(folder, program, *launcher):
-    prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\nfrom tests.test_long_runs import *\n"
+def with_prelude(program):
     # Rounding depends on the threads, and starting a Dask cluster changes the environment's count.
-    prelude += "" if launcher else f"torch.set_num_threads({torch.get_num_threads()})\n"
-    (folder / "program.py").write_text(prelude + textwrap.dedent(program))
-    command = [sys.executable, *launcher, "program.py"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
+    threads = f"torch.set_num_threads({torch.get_num_threads()})\n"
+    return "from tests.test_long_runs import *\n" + threads + textwrap.dedent(program)
 
 
 def test_two_ranks_give_the_gradient_of_one_process_and_one_set_of_weights(tmp_path):
@@ -64,10 +59,10 @@ def test_two_ranks_give_the_gradient_of_one_process_and_one_set_of_weights(tmp_p
         torch.save((gradient, model.network_.state_dict()), f"rank{rank}")
         torch.distributed.destroy_process_group()
     """
-    options = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    done = launch(
-        tmp_path, program, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *options
-    )
+    (script := tmp_path / "program.py").write_text(with_prelude(program))
+    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    options += ["--local-addr=127.0.0.1", "--start-method=fork", "--run-path", str(script)]
+    done = run_process(f"from torch.distributed.run import main; main({options})", tmp_path)
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(tmp_path / f"rank{rank}") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
@@ -88,7 +83,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_uninterrupted_one(tmp_path, m
         model = Siamese(checkpoint="state", checkpoint_every=11, random_state=0, **OPTIONS)
         model.fit(*make_images())
     """
-    assert launch(tmp_path, program).returncode == -signal.SIGKILL
+    assert run_process(with_prelude(program), tmp_path).returncode == -signal.SIGKILL
     (X, y), steps, step = make_images(), [], Optimiser.step
     whole = Siamese(random_state=0, **OPTIONS).fit(X, y)
     monkeypatch.setattr(Optimiser, "step", lambda *arguments: steps.append(step(*arguments)))

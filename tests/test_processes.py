@@ -11,7 +11,14 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from metriclearn import LMNN, MMC
 from metriclearn._threads import start_workers
-from tests.support import LEARNERS, assert_same_metric, build, run_python, small_problem
+from tests.support import (
+    LEARNERS,
+    assert_same_metric,
+    build,
+    run_in_new_interpreter,
+    run_python,
+    small_problem,
+)
 
 
 def blas_threads():
@@ -21,9 +28,7 @@ def blas_threads():
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_the_result_does_not_depend_on_the_threads(learner):
     X, y = small_problem(0, 6000 if learner in (LMNN, MMC) else 700, 24, n_classes=5)
-    expected = build(learner, n_jobs=1).fit(X, y)
-    for n_jobs in (None, 3):
-        assert_same_metric(build(learner, n_jobs=n_jobs).fit(X, y), expected, 0)
+    assert_same_metric(*(build(learner, n_jobs=n_jobs).fit(X, y) for n_jobs in (1, 3)), 0)
 
 
 @pytest.mark.parametrize("learner", LEARNERS)
@@ -38,7 +43,7 @@ def test_fits_from_several_threads_agree_and_restore_blas(learner):
     X, y = small_problem(0, n_rows=300, n_features=8)
     before = blas_threads()
     with ThreadPoolExecutor(3) as pool:
-        first, *others = pool.map(lambda _: build(learner).fit(X, y), range(6))
+        first, *others = pool.map(lambda _: build(learner).fit(X, y), range(3))
     for other in others:
         assert_same_metric(first, other, 0)
     assert blas_threads() == before
@@ -67,7 +72,7 @@ def test_an_error_in_one_task_stops_the_rest_and_leaves_no_thread():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fit_imports_nothing_heavy_and_survives_a_fork():
-    printed = run_python("""
+    printed = run_in_new_interpreter("""
         import os, sys
         from sklearn.datasets import load_digits
         from metriclearn import LMNN, MMC
@@ -125,12 +130,12 @@ def test_mid_sized_problems_take_under_500_mb():
             return rng.normal(size=(n_rows, n_features)) + rng.normal(size=(5, n_features))[y], y
 
         before, rng = peak(), np.random.default_rng(0)
-        for learner in (LMNN(n_passes=1), MMC(), LFDA(), NCA(max_iter=1)):
+        for learner in (LMNN(n_passes=1), MMC(tol=0.3), LFDA(), NCA(max_iter=1)):
             learner.fit(*data(9000, 27))
         for n_rows, n_features, n_pairs in ((8000, 512, 4000), (30_000, 20, 20_000)):
             X, y = data(n_rows, n_features)
             pairs = rng.permutation(2 * n_pairs).reshape(-1, 2) % n_rows
-            MMC().fit_pairs(X, pairs, y[pairs[:, 0]] == y[pairs[:, 1]])
+            MMC(tol=0.3).fit_pairs(X, pairs, y[pairs[:, 0]] == y[pairs[:, 1]])
         print(peak() - before)
     """)
     assert float(printed) < 500

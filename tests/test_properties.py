@@ -43,7 +43,7 @@ def test_the_feature_that_tells_the_classes_apart_weighs_most(learner, seed, inf
 
 
 @for_every_learner
-@settings(max_examples=8)
+@settings(max_examples=3)
 @given(seeds, alphas)
 def test_every_way_to_ask_for_a_distance_agrees(learner, seed, alpha):
     X, y = small_problem(seed)

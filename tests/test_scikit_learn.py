@@ -20,7 +20,7 @@ VARIANTS = [
     MMC(alpha=0),
     MMC(diagonal=True),
     LMNNClassifier(),
-    LMNNClassifier(rule="energy"),
+    LMNNClassifier(rule="energy", n_passes=1),
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped", "ignore:.*fewer target neighbours")
 
@@ -47,7 +47,8 @@ def test_estimator_checks(estimator, check):
     ],
 )
 def test_checks_that_are_not_run_by_default(learner, check):
-    getattr(estimator_checks, check)(learner.__name__, learner())
+    # These checks are about names and containers, for which a rough fit is enough.
+    getattr(estimator_checks, check)(learner.__name__, build(learner, tol=0.5, n_passes=1))
 
 
 @pytest.mark.parametrize("learner", [LMNN, MMC])

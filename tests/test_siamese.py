@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
@@ -19,6 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 from torch import nn
 
+import metriclearn
 from metriclearn import Siamese
 from metriclearn._torch_devices import choose_device
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
@@ -353,18 +355,11 @@ def test_the_released_names_still_work():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_fit_survives_a_fork_and_a_missing_extra_is_named():
+def test_a_fit_survives_a_fork():
     printed = run_python("""
-        import os, sys
+        import os
         import numpy as np
         import metriclearn
-
-        sys.modules["torch"] = None
-        try:
-            metriclearn.Siamese
-        except ImportError as error:
-            print(error)
-        del sys.modules["torch"]
 
         def fit():
             metriclearn.Siamese(max_epochs=1).fit(np.random.rand(64, 32, 32), np.arange(64) % 4)
@@ -374,4 +369,12 @@ def test_a_fit_survives_a_fork_and_a_missing_extra_is_named():
             os._exit(fit() or 0)
         print(os.wait()[1])
     """)
-    assert printed.split()[-2:] == ['".[deep]"', "0"]
+    assert printed.strip() == "0"
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "metriclearn.deep")
+    monkeypatch.delattr(metriclearn, "deep")
+    with pytest.raises(ImportError, match=r'pip install ".\[deep\]"'):
+        metriclearn.Siamese  # noqa: B018
