@@ -8,6 +8,7 @@ from benchmarks.report import RESULTS
 from benchmarks.suites import (
     accuracy,
     cluster,
+    faces,
     family,
     kernels,
     lmnn,
@@ -26,6 +27,7 @@ SUITES = {
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
         cluster.dask,
+        *(faces.face_pairs, faces.face_door),
         *(recognition.false_accepts, recognition.large_gallery, recognition.retrieval_scores),
     )
 }

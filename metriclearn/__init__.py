@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from metriclearn import constraints, distances, metrics
+from metriclearn.export import export_onnx
 from metriclearn.linear import (
     ITML,
     LFDA,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from metriclearn.deep import CrossDomainSiamese as CrossDomainSiamese
     from metriclearn.deep import Pretrained as Pretrained
     from metriclearn.deep import Siamese as Siamese
+    from metriclearn.faces import FaceEncoder as FaceEncoder
 
 __version__ = "0.1.0"
 # The names that need an extra are left out, so that ``import *`` works without it.
@@ -49,6 +51,7 @@ __all__ = [
     "RetrievalAdapter",
     "constraints",
     "distances",
+    "export_onnx",
     "load",
     "metrics",
     "save",
@@ -56,9 +59,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import torch and matplotlib only for those who use them."""
+    """Import torch, dlib and matplotlib only for those who use them."""
     if name in ("CrossDomainSiamese", "Pretrained", "Siamese"):
         return getattr(_import_module("metriclearn.deep"), name)
+    if name == "FaceEncoder":
+        return _import_module("metriclearn.faces").FaceEncoder
     if name == "list_images":
         return _import_module("metriclearn._images").list_images
     if name in ("compat", "deep", "plot"):

@@ -13,6 +13,7 @@ from metriclearn.persistence._migrations import Fields, migrate
 _OWN = {
     "metriclearn.linear": linear.__all__,
     "metriclearn.deep": ["Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese"],
+    "metriclearn.faces": ["FaceEncoder"],
     "metriclearn.retrieval": ["RetrievalAdapter"],
     "metriclearn.verification.gallery": ["Gallery"],
     "metriclearn.verification.pair_classifier": ["PairClassifier"],

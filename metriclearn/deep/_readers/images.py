@@ -95,9 +95,13 @@ class ImageReader:
     def _conform(self, images: Array, black: float, white: float) -> torch.Tensor:
         batch = torch.from_numpy(images.astype(np.float32, order="C")).sub_(black)
         batch /= white - black
-        n_channels, *size = self.shape
-        if list(batch.shape[2:]) != size:
-            batch = functional.interpolate(batch, size, mode="bilinear", antialias=True)
+        if list(batch.shape[2:]) != self.shape[1:]:
+            batch = functional.interpolate(batch, self.shape[1:], mode="bilinear", antialias=True)
+        return self.convert_channels(batch)
+
+    def convert_channels(self, batch: torch.Tensor) -> torch.Tensor:
+        """Give a batch the channels of the fit. Transparent parts become white."""
+        n_channels = self.shape[0]
         if batch.shape[1] == 4 and n_channels in (1, 3):
             batch = 1 + (batch[:, :3] - 1) * batch[:, 3:]
         if batch.shape[1] == 3 and n_channels == 1:

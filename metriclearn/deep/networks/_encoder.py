@@ -60,7 +60,7 @@ class Encoder(nn.Module):
         outputs = self.body(batch)
         if self.mirror and not self.training:
             outputs = (outputs + self.body(batch.flip(-1))) / 2
-        outputs = self.projection(outputs.reshape(len(outputs), -1))
+        outputs = self.projection(outputs.reshape(outputs.shape[0], -1))
         # Distances need more digits than mixed precision has.
         outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         if self.non_negative:

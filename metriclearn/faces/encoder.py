@@ -1,0 +1,212 @@
+"""This module holds the transformer from photos to embeddings of their faces."""
+
+import os
+import warnings
+from dataclasses import KW_ONLY
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+
+from metriclearn._images import channels_first, decode, is_file_or_pil, list_images, nominal_range
+from metriclearn._typing import Array, SamplesLike
+from metriclearn._validation import check_flag, check_number, check_option, unwrap
+from metriclearn.base import estimator_parameters
+from metriclearn.faces._dlib_models import DlibModels
+
+
+def _as_photos(X: SamplesLike) -> Any:
+    if isinstance(X, str | os.PathLike) and os.path.isdir(X):
+        return list_images(X)[0]
+    if is_file_or_pil(X):
+        raise ValueError("X is a single photo, and not a folder. Pass a list, even of only one.")
+    X = unwrap(X)
+    if hasattr(X, "columns") and X.shape[1] == 1:
+        return np.asarray(X)[:, 0]
+    return X if isinstance(X, np.ndarray) else list(X)
+
+
+def _decode_photo(sample: Any, row: int) -> Image.Image:
+    if is_file_or_pil(sample):
+        return decode(sample)
+    if np.ndim(sample) < 2 or (np.ndim(sample) == 2 and np.shape(sample)[1] <= 4):
+        raise ValueError(
+            f"Sample {row} of X is no photo: its shape is {np.shape(sample)}. Pass one photo as "
+            "[photo], and reshape flat rows to (n_photos, height, width)."
+        )
+    values = channels_first(np.asarray(sample)[None])[0]
+    if len(values) > 4 or not np.isfinite(values).all():
+        raise ValueError(f"Photo {row} must have at most 4 channels, and no NaN, infinity or mask.")
+    black, white = nominal_range(values)
+    if values.dtype != np.uint8:
+        values = ((values - black) * (255 / (white - black))).round().astype(np.uint8)
+    return decode(Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0)))
+
+
+@estimator_parameters
+class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A face encoder finds the face in each photo, aligns it, and embeds it in 128 numbers.
+
+    It runs dlib's pretrained models, so it needs no fit, but it needs the extra ``faces``. A photo
+    with no face or with several gets a row of NaN, which a :class:`~metriclearn.Gallery` or a
+    :class:`~metriclearn.PairClassifier` matches with nobody. See :doc:`/faces`.
+
+    Parameters
+    ----------
+    model_folder : str or path
+        A folder with ``shape_predictor_5_face_landmarks.dat`` and
+        ``dlib_face_recognition_resnet_model_v1.dat``. They are read on first use. A saved encoder
+        holds them, and needs no folder.
+    min_face_size : float, optional
+        The width in pixels, at least 20, down to which faces are looked for. The default is 40,
+        or a fortieth of a photo's longer side if that is more. Raising it saves time, and ignores
+        people in the background.
+    close_ups : bool, default=True
+        Whether a nearly square photo in which no face is found is searched again, less strictly,
+        for one that fills it. Tight crops need this.
+    on_failure : {"warn", "raise"}, default="warn"
+        Whether a photo with no face or with several gives a warning and a row of NaN, or a
+        ValueError. Both name the photo.
+
+    Attributes
+    ----------
+    checksums_ : dict of str
+        The SHA-256 of each model file, once they are read. A stored gallery accepts any encoder
+        with the same files.
+
+    References
+    ----------
+    King (2009). Dlib-ml: A Machine Learning Toolkit. JMLR.
+
+    Dalal and Triggs (2005). Histograms of Oriented Gradients for Human Detection. CVPR.
+
+    Kazemi and Sullivan (2014). One Millisecond Face Alignment with an Ensemble of Regression
+    Trees. CVPR.
+
+    Examples
+    --------
+    >>> from metriclearn import FaceEncoder, Gallery
+    >>> door = Gallery(FaceEncoder("models"), threshold=0.5)
+    >>> door.enroll(["me.jpg"], "me").identify(["me_again.jpg", "wall.jpg"])  # doctest: +SKIP
+    array(['me', None], dtype=object)
+    """
+
+    _may_abstain = True
+    _n_features_out = 128
+    _stored = ("_loaded",)
+
+    model_folder: str | os.PathLike
+    _: KW_ONLY
+    min_face_size: float | None = None
+    close_ups: bool = True
+    on_failure: str = "warn"
+
+    def _models(self) -> DlibModels:
+        """Check the parameters, and return the models of the current folder."""
+        if self.min_face_size is not None:
+            check_number("min_face_size", self.min_face_size, low=20, allow_low=True)
+        check_flag("close_ups", self.close_ups)
+        check_option("on_failure", self.on_failure, ("warn", "raise"))
+        if getattr(self, "_loaded", (None,))[0] != (folder := os.fspath(self.model_folder)):
+            self._loaded = folder, DlibModels.from_folder(folder)
+        return self._loaded[1]
+
+    @property
+    def checksums_(self) -> dict[str, str]:
+        return dict(self._loaded[1].checksums)
+
+    def _find(self, photo: Image.Image) -> Array:
+        smallest = self.min_face_size or max(40, max(photo.size) / 40)
+        return self._loaded[1].find(photo, smallest, self.close_ups)
+
+    def fit(self, X: SamplesLike = None, y: Any = None) -> Self:
+        """Load the models, which learn nothing.
+
+        Parameters
+        ----------
+        X, y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The encoder.
+        """
+        self._models()
+        return self
+
+    def detect(self, X: SamplesLike) -> list[Array]:
+        """Find all the faces in each photo.
+
+        Parameters
+        ----------
+        X : photos
+            As for :meth:`transform`.
+
+        Returns
+        -------
+        list of ndarray of int, of shape (n_faces, 4)
+            Each face's left, top, right and bottom, in pixels of the upright photo. A box may
+            reach past the photo's edge.
+        """
+        self._models()
+        photos = (_decode_photo(sample, row) for row, sample in enumerate(_as_photos(X)))
+        return [self._find(photo).round().astype(int) for photo in photos]
+
+    def transform(self, X: SamplesLike) -> Array:
+        """Embed the one face in each photo.
+
+        Parameters
+        ----------
+        X : photos
+            A list of paths, PIL images or arrays, an array of photos, or a folder. Photos may
+            have any size, and colour arrays are RGB.
+
+        Returns
+        -------
+        ndarray of shape (n_photos, 128)
+            The embeddings, in float32. A photo without exactly one face has a row of NaN.
+        """
+        models, samples, failures = self._models(), _as_photos(X), []
+        embeddings = np.full((len(samples), self._n_features_out), np.nan, np.float32)
+        for row, sample in enumerate(samples):
+            if len(boxes := self._find(photo := _decode_photo(sample, row))) == 1:
+                embeddings[row] = models.embed(photo, boxes[0])
+                continue
+            name = f" ({sample})" if isinstance(sample, str | os.PathLike) else ""
+            found = f"{len(boxes)} faces" if len(boxes) else "no face"
+            failures.append(f"photo {row}{name} has {found}")
+            if self.on_failure == "raise":
+                raise ValueError(f"Each photo must show exactly one face, but {failures[0]}.")
+        if failures:
+            warnings.warn(
+                f"{len(failures)} of {len(samples)} photos get a row of NaN for want of exactly "
+                f"one face: {', '.join(failures[:5])}{', ...' * (len(failures) > 5)}.",
+                stacklevel=3,
+            )
+        return embeddings
+
+    def _defining_values(self) -> Any:
+        return self._models().checksums
+
+    def _export_state(
+        self, parameters: dict[str, Any], state: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        return parameters, {"_loaded": self._models().files}
+
+    def _restore_state(self, state: dict[str, Any]) -> None:
+        self._loaded = os.fspath(self.model_folder), DlibModels(state["_loaded"])
+
+    def __sklearn_clone__(self) -> Self:
+        # The models never change, and the folder of a loaded encoder may be gone.
+        clone = super().__sklearn_clone__()
+        vars(clone).update({name: vars(self)[name] for name in vars(self).keys() & {"_loaded"}})
+        return clone
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = tags.input_tags.two_d_array = False
+        tags.input_tags.three_d_array = tags.input_tags.string = True
+        return tags
