@@ -21,6 +21,15 @@ def take_rows(rows: Samples, indices: Array) -> Samples:
     return rows[indices] if sparse.issparse(rows) else rows.take(indices, axis=0)
 
 
+def map_rows(rows: Samples, components: Array, origin: Array | None) -> Array:
+    """Return ``(rows - origin) @ components.T``, without making sparse rows dense."""
+    if origin is None:
+        return rows @ components.T
+    if sparse.issparse(rows):
+        return rows @ components.T - components @ origin
+    return (rows - origin) @ components.T
+
+
 def squared_norms(rows: Array) -> Array:
     return np.einsum("...j,...j->...", rows, rows)
 

@@ -15,7 +15,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn import distances
 from metriclearn._kernels.metric import compiled_distance
-from metriclearn._linalg import column_moments, dense, squared_norms
+from metriclearn._linalg import BLOCK_ENTRIES, column_moments, dense, map_rows, squared_norms
+from metriclearn._optional import require
+from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_complete, check_count, check_flag, check_number
 from metriclearn.solvers.solution import History, Solution
@@ -136,22 +138,14 @@ class MahalanobisDistance:
         return float(mapped @ mapped if squared else np.sqrt(mapped @ mapped))
 
 
-def _is_lazy(X: SamplesLike) -> bool:
-    """Say whether X is a Dask array of rows."""
-    return hasattr(X, "__dask_graph__") and hasattr(X, "map_blocks") and X.ndim == 2
-
-
-def _map_rows(X: Samples, components: Array, origin: Array | None) -> Array:
-    if origin is None:
-        return X @ components.T
-    if sparse.issparse(X):
-        return X @ components.T - components @ origin
-    return (X - origin) @ components.T
+def is_lazy(X: Any) -> bool:
+    """Say whether X is a Dask array or frame of rows."""
+    return hasattr(X, "__dask_graph__") and X.ndim == 2
 
 
 def _map_block(rows: Samples, components: Array, origin: Array | None) -> Array:
     rows = check_array(check_complete(rows), accept_sparse="csr", ensure_min_samples=0)
-    return _map_rows(rows, components, origin)
+    return map_rows(rows, components, origin)
 
 
 @estimator_parameters
@@ -200,16 +194,28 @@ class LinearLearner(_Centring, MetricLearner):
     def _embed(self, X: SamplesLike) -> Array:
         check_is_fitted(self, "components_")
         origin = self._moments("center=True")[0] if self.center else None
-        if _is_lazy(X):
-            validate_data(self, X, skip_check_array=True, reset=False)
-            shape = X.chunks[0], (len(self.components_),)
-            whole_rows, meta = X.rechunk({1: -1}), np.empty((0, 0))
-            mapping = partial(_map_block, components=self.components_, origin=origin)
-            return whole_rows.map_blocks(mapping, chunks=shape, meta=meta)
+        mapping = partial(_map_block, components=self.components_, origin=origin)
+        if is_lazy(X):
+            self._check_columns(X, reset=False)
+            rows = X.to_dask_array() if hasattr(X, "to_dask_array") else X.rechunk({1: -1})
+            shape = rows.chunks[0], (len(self.components_),)
+            return rows.map_blocks(mapping, chunks=shape, meta=np.empty((0, 0)))
+        if isinstance(X, np.memmap) and X.ndim == 2 and len(X):
+            self._check_columns(X, reset=False)
+            mapped = np.empty((len(X), len(self.components_)))
+            for block in row_blocks(len(X), BLOCK_ENTRIES // X.shape[1]):
+                mapped[block] = mapping(X[block])
+            return mapped
         X = validate_data(
             self, check_complete(X), accept_sparse="csr", dtype=np.float64, reset=False
         )
-        return _map_rows(X, self.components_, origin)
+        return map_rows(X, self.components_, origin)
+
+    def _check_columns(self, X: Any, reset: bool) -> None:
+        """Record or compare the number and the names of the columns, without reading a row."""
+        if is_lazy(X) and hasattr(X, "columns"):
+            X = require("pandas", "dask").DataFrame(columns=X.columns)
+        validate_data(self, X, skip_check_array=True, reset=reset)
 
     def _moments(self, purpose: str) -> tuple[Array, Array]:
         message = f"{purpose} needs the training rows' moments, which this %(name)s lacks. Fit it."
@@ -317,7 +323,9 @@ class IterativeLearner(LinearLearner):
                 "difference, such as a duration for an end time, and look for huge cells."
             )
         else:
-            if solution.n_iter >= self.max_iter:
+            if solution.obstacle:
+                cause, remedy = solution.obstacle, "Raise tol"
+            elif solution.n_iter >= self.max_iter:
                 cause, remedy = f"reached max_iter={self.max_iter}", "Raise max_iter or tol"
             else:
                 cause, remedy = "ran out of numerical precision", "Raise tol"

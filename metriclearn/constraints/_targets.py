@@ -18,13 +18,13 @@ from metriclearn.distances._pair_list import PairList, starts_of
 _LARGE_CLASS = 2048
 
 
-def check_class_sizes(classes: ClassRanges, n_neighbors: int) -> None:
-    if classes.sizes.max() < 2:
+def check_class_sizes(sizes: Array, n_neighbors: int) -> None:
+    if sizes.max() < 2:
         raise ValueError(NO_TWO_ALIKE)
-    n_small = np.count_nonzero(classes.sizes <= n_neighbors)
+    n_small = np.count_nonzero(sizes <= n_neighbors)
     if n_small:
         warnings.warn(
-            f"{n_small} of {len(classes.sizes)} classes have no more than "
+            f"{n_small} of {len(sizes)} classes have no more than "
             f"n_neighbors={n_neighbors} rows, so their rows get fewer target neighbours.",
             stacklevel=3,
         )
@@ -57,7 +57,7 @@ def grouped_rows(
     check_count("n_neighbors", n_neighbors)
     rows, _, _ = check_operands(X, None, matrix)
     classes = group_by_class(encode_labels(y, rows.shape[0])[1])
-    check_class_sizes(classes, n_neighbors)
+    check_class_sizes(classes.sizes, n_neighbors)
     return rows[classes.order], classes
 
 

@@ -1,16 +1,18 @@
 """The base of NCA and MLKR."""
 
 from dataclasses import KW_ONLY, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from metriclearn._linalg import principal_axes
+from metriclearn._linalg import principal_axes, take_rows
 from metriclearn._typing import Array
-from metriclearn._validation import check_number, check_option
+from metriclearn._validation import check_count, check_number, check_option, make_generator
 from metriclearn.base import IterativeLearner, estimator_parameters
+from metriclearn.constraints._anchors import stratified_rows
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._working_basis import WorkingBasis
@@ -33,6 +35,7 @@ class SoftNeighborLearner(IterativeLearner):
     alpha: float = 0.3
     prior: str = "auto"
     init: ArrayLike | None = None
+    max_anchors: int | None = None
     n_components: int | None = None
     tol: float = 3e-3
     max_iter: int = 500
@@ -41,8 +44,11 @@ class SoftNeighborLearner(IterativeLearner):
     verbose: bool = False
     random_state: Any = None
 
+    _stored = ("anchors_",)
+
     def _check_parameters(self) -> None:
         check_number("alpha", self.alpha, allow_low=True)
+        check_count("max_anchors", self.max_anchors, allow_none=True)
         check_option("prior", self.prior, PRIORS)
         self._check_solver_parameters()
 
@@ -63,12 +69,22 @@ class SoftNeighborLearner(IterativeLearner):
         # Keep the directions along which stretching lowers the error fastest.
         return scale * principal_axes(-loss(factor)[1])[1][:, :rank].T
 
-    def _solve(self, context: FitContext, y: Array, is_regression: bool, n_components: int) -> None:
+    def _solve(
+        self, context: FitContext, order: Array, y: Array, is_regression: bool, n_components: int
+    ) -> None:
+        """Fit to the context's rows, which are the rows of X in the given ``order``."""
+        n_anchors, self.anchors_ = min(self.max_anchors or len(y), len(y)), None
+        if n_anchors < len(y):
+            anchors = stratified_rows(y, n_anchors, make_generator(self.random_state))
+            moved = np.concatenate([anchors, np.delete(np.arange(len(y)), anchors)])
+            context, y = context._replace(X=take_rows(context.X, moved)), y[moved]
+            self.anchors_ = np.sort(order[anchors])
         working = context.working_basis()
-        exact = loss = SoftNeighborError(working.rows, y, is_regression, context.workers)
+        error = partial(SoftNeighborError, working.rows, y, is_regression, context.workers)
+        exact = loss = error(n_anchors=n_anchors)
         # Where time matters and tol allows it, the steps run in float32.
         if len(y) > 500 and self.tol >= 1e-4 and isinstance(working.rows, np.ndarray):
-            loss = SoftNeighborError(working.rows, y, is_regression, context.workers, np.float32)
+            loss = error(np.float32, n_anchors)
         scale = np.sqrt(SHARPNESS / np.linalg.norm(working.covariance))
         penalty = LogDetPenalty(self.alpha, np.full(working.n_dims, scale**-2))
         objective = Penalised(loss, penalty)

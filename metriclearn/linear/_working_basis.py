@@ -41,7 +41,7 @@ class WorkingBasis:
             self.rows = varying @ sparse.diags_array(self._scales)
             self._offsets = np.zeros(len(self._kept))
         else:
-            means = np.einsum("ij->j", varying) / len(X)
+            means = np.einsum("ij->j", varying, dtype=np.float64) / len(X)
             self.rows, self._offsets = np.subtract(varying, means, order="C"), means * self._scales
             self.rows *= self._scales
         self._wide_rows: Samples | None = None

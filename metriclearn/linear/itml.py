@@ -232,7 +232,7 @@ class ITML(PairLearner):
         n_components = self._validate_training_samples(np.repeat(dense(rows[:1]), 2, axis=0))[1]
         self.prior_, self.bounds_, self._whole_matrix = "isotropic", np.full(2, np.nan), None
         identity = np.eye(n_components, rows.shape[1])
-        self._store(identity, Solution(identity, 0.0, 0.0, True, 0), History(print))
+        self._store(identity, Solution(identity, 0.0, 0.0, True, 0), History())
 
     def _learn_from_any(self, rows: Samples, labels: Array) -> None:
         """Learn from a batch that may lack similar or dissimilar pairs altogether."""

@@ -8,30 +8,38 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._threads import start_workers
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
     check_count,
     check_number,
     check_option,
+    make_generator,
     unchanged_on_error,
 )
 from metriclearn.backends import BACKENDS, open_backend
-from metriclearn.base import IterativeLearner, estimator_parameters
+from metriclearn.backends.partitions import Partitions
+from metriclearn.base import IterativeLearner, estimator_parameters, is_lazy
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.constraints._targets import check_class_sizes, find_targets
 from metriclearn.distances._pair_list import PairList
 from metriclearn.linear._fit_context import (
+    FitContext,
     distinct_constraints,
     in_class_order,
     open_context,
     ranking_tolerance,
 )
 from metriclearn.linear._lmnn_pass import FromLabels, FromTriplets, PassSolver
-from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._working_basis import WorkingBasis
-from metriclearn.solvers.solution import Solution
+from metriclearn.linear._lmnn_pool import Pool, class_ranges
+from metriclearn.linear._prior import PRIORS, choose_prior
+from metriclearn.linear._scans import draw_sample
+from metriclearn.linear._working_basis import WorkingBasis, check_dimensions
+from metriclearn.solvers.solution import History, Solution
 
 SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
+# With max_anchors, the prior comes from a sample of this many more rows than there are features.
+PRIOR_ROWS = 2000
 
 
 @estimator_parameters
@@ -45,6 +53,7 @@ class BaseLMNN(IterativeLearner):
     alpha: float = 10.0
     prior: str = "auto"
     n_passes: int = 3
+    max_anchors: int | None = None
     n_components: int | None = None
     solver: str = "auto"
     tol: float = 1e-2
@@ -63,8 +72,11 @@ class BaseLMNN(IterativeLearner):
         check_number("alpha", self.alpha, allow_low=True)
         check_option("prior", self.prior, PRIORS)
         check_count("n_passes", self.n_passes)
+        check_count("max_anchors", self.max_anchors, allow_none=True)
         check_option("solver", self.solver, SOLVERS)
         check_option("backend", self.backend, BACKENDS)
+        if self.max_anchors and self.backend == "torch":
+            raise ValueError("max_anchors needs backend='threads' or backend='dask'.")
         self._check_solver_parameters()
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
@@ -73,7 +85,8 @@ class BaseLMNN(IterativeLearner):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows.
+            The training rows. With ``max_anchors``, a memmap or a Dask array or frame is read one
+            partition at a time.
         y : array-like of shape (n_samples,)
             The class of each row.
 
@@ -84,9 +97,12 @@ class BaseLMNN(IterativeLearner):
         """
         with unchanged_on_error(self):
             self._check_parameters()
+            if self.max_anchors and (is_lazy(X) or np.shape(X)[:1] > (self.max_anchors,)):
+                self._fit_by_scans(X, y, self.max_anchors)
+                return self
             X, n_components = self._validate_training_samples(X)
             X, classes = in_class_order(X, y)
-            check_class_sizes(classes, self.n_neighbors)
+            check_class_sizes(classes.sizes, self.n_neighbors)
             with self._pass_solver(X, classes, n_components) as solver:
                 working = solver.working
                 solutions: list[Solution] = []
@@ -106,34 +122,83 @@ class BaseLMNN(IterativeLearner):
                 self._finish(solver, solutions)
         return self
 
+    def _fit_by_scans(self, X: SamplesLike, y: ArrayLike, n_anchors: int) -> None:
+        with start_workers(self.n_jobs) as workers:
+            data = Partitions(X, y, self.backend == "dask", workers)
+            check_class_sizes(data.class_sizes, self.n_neighbors)
+            n_rows = int(data.sizes.sum())
+            # A few more rows cost less in memory than in scans.
+            n_sampled = n_rows if n_rows <= 4 * n_anchors else PRIOR_ROWS + data.n_features
+            sample = draw_sample(data, n_anchors, n_sampled, make_generator(self.random_state))
+            rows, n_components = self._validate_training_samples(sample.rows.values)
+            check_dimensions(rows)
+            self._check_columns(X, reset=True)
+            self.mean_, self.var_ = sample.means, sample.variances
+            with open_context(self, rows, self._prior, class_ranges(sample.rows)) as context:
+
+                def solver_for(pooled: Samples) -> PassSolver:
+                    # Without a prior, a feature that the sample holds constant must count too.
+                    scales = (
+                        context.scales
+                        if self.alpha
+                        else choose_prior(pooled.astype(float), "diagonal", None, workers).scales
+                    )
+                    own = context._replace(X=pooled, scales=scales, history=History())
+                    return self._solver_in(own, n_components, "threads")
+
+                pool = Pool(
+                    data, sample, solver_for, self.margin, self.push_weight, context.history
+                )
+                starts = self._last_fit()
+                space = np.diag(context.scales if self.alpha else np.ones(data.n_features))
+                earlier: list[Array] = []
+                for index in range(self.n_passes):
+                    pool.choose_targets(space, self.n_neighbors)
+                    start = starts[index] if index < len(starts) else space if index else None
+                    if index + 1 < self.n_passes:
+                        space = pool.rank(start, ranking_tolerance(self.tol), self.max_iter).factor
+                        earlier.append(space)
+                last = pool.certify(start, self.tol, self.max_iter)
+        self._earlier_passes: list[Array] = earlier
+        self.anchors_: Array | None = np.sort(sample.anchors)
+        self._store(last.factor, last, context.history)
+
+    @property
+    def _prior(self) -> str:
+        return self.prior if self.alpha else "diagonal"
+
+    def _solver_in(self, context: FitContext, n_components: int, backend: str) -> PassSolver:
+        return PassSolver(
+            working := context.working_basis(),
+            n_components,
+            float(self.margin),
+            float(self.push_weight),
+            float(self.alpha),
+            self.solver,
+            self.max_iter,
+            context.workers,
+            context.history,
+            open_backend(backend, working.rows, self.device),
+        )
+
     @contextmanager
     def _pass_solver(
         self, X: Samples, classes: ClassRanges | None, n_components: int, rows: Array | None = None
     ) -> Iterator[PassSolver]:
-        prior = self.prior if self.alpha else "diagonal"
-        with open_context(self, X, prior, classes, rows) as context:
-            yield PassSolver(
-                working := context.working_basis(),
-                n_components,
-                float(self.margin),
-                float(self.push_weight),
-                float(self.alpha),
-                self.solver,
-                self.max_iter,
-                context.workers,
-                context.history,
-                open_backend(self.backend if classes else "threads", working.rows, self.device),
-            )
+        with open_context(self, X, self._prior, classes, rows) as context:
+            yield self._solver_in(context, n_components, self.backend if classes else "threads")
+
+    def _last_fit(self) -> list[Array]:
+        """Return where each pass of the last fit ended, for the same pass to start from."""
+        return [*self._earlier_passes, self.components_] if self._starts_warm() else []
 
     def _warm_starts(self, working: WorkingBasis) -> list[Array]:
-        """Return where each pass of the last fit ended, for the same pass to start from."""
-        if not self._starts_warm():
-            return []
-        return [working.from_features(rows) for rows in [*self._earlier_passes, self.components_]]
+        return [working.from_features(rows) for rows in self._last_fit()]
 
     def _finish(self, solver: PassSolver, solutions: list[Solution]) -> None:
         *earlier, last = solutions
         self._earlier_passes = [solver.working.to_features(solution.factor) for solution in earlier]
+        self.anchors_ = None
         components = solver.working.components(last.factor, solver.n_components)
         self._store(components, last, solver.history)
 
@@ -170,6 +235,9 @@ class LMNN(BaseLMNN):
     n_passes : int, default=3
         The first pass chooses targets under the prior, or by Euclidean distance if ``alpha=0``.
         Each later pass chooses them under the metric just learned.
+    max_anchors : int, optional
+        Sum the loss over a stratified sample of this many rows. Their targets and impostors still
+        come from all rows, so the time grows in proportion to the rows. Defaults to every row.
     n_components : int, optional
         The number of rows of ``components_``. Defaults to the number of features. Fewer make the
         problem non-convex.
@@ -191,13 +259,15 @@ class LMNN(BaseLMNN):
     verbose : bool, default=False
         Show a progress bar with the objective and the gap.
     random_state : int, RandomState or Generator, optional
-        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
+        Seeds the sample of ``max_anchors``. The fit is otherwise deterministic.
 
     Attributes
     ----------
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    anchors_ : ndarray of int, or None
+        The rows over which the loss was summed, or None if it was over all.
     objective_ : float
         The objective of the last pass, over every triplet.
     duality_gap_ : float
@@ -235,7 +305,7 @@ class LMNN(BaseLMNN):
     ((178, 13), True)
     """
 
-    _stored = ("_earlier_passes",)
+    _stored = ("anchors_", "_earlier_passes")
 
     def fit_triplets(
         self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None

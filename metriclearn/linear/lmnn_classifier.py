@@ -52,6 +52,9 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     n_passes : int, default=3
         The first pass chooses targets under the prior, or by Euclidean distance if ``alpha=0``.
         Each later pass chooses them under the metric just learned.
+    max_anchors : int, optional
+        Sum the loss over a stratified sample of this many rows. Their targets and impostors still
+        come from all rows, so the time grows in proportion to the rows. Defaults to every row.
     n_components : int, optional
         The number of rows of ``components_``. Defaults to the number of features. Fewer make the
         problem non-convex.
@@ -73,7 +76,7 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     verbose : bool, default=False
         Show a progress bar with the objective and the gap.
     random_state : int, RandomState or Generator, optional
-        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
+        Seeds the sample of ``max_anchors``. The fit is otherwise deterministic.
     rule : {"knn", "energy"}, default="knn"
         "knn" takes the vote of the nearest rows, and a tie goes to the first class, as in
         scikit-learn. "energy" takes the label under which the query would add the least LMNN loss.
@@ -85,6 +88,8 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    anchors_ : ndarray of int, or None
+        The rows over which the loss was summed, or None if it was over all.
     objective_ : float
         The objective of the last pass, over every triplet.
     duality_gap_ : float
@@ -124,7 +129,15 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     _: KW_ONLY
     rule: str = "knn"
 
-    _stored = ("classes_", "_earlier_passes", "_points", "_class_sizes", "_reaches", "_loss_terms")
+    _stored = (
+        "classes_",
+        "anchors_",
+        "_earlier_passes",
+        "_points",
+        "_class_sizes",
+        "_reaches",
+        "_loss_terms",
+    )
 
     def fit(self, X: SamplesLike, y: ArrayLike) -> Self:
         """Learn the metric, and keep the transformed rows.
@@ -145,7 +158,7 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
             check_option("rule", self.rule, ("knn", "energy"))
             self.classes_, codes = encode_labels(y)
             super().fit(X, codes)
-            points = self._embed(X)
+            points = np.asarray(self._embed(X))
             order = order_by_content(points)
             order = order[np.argsort(codes[order], kind="stable")]
             self._points, self._class_sizes = points[order], np.bincount(codes)

@@ -37,6 +37,9 @@ class MLKR(SoftNeighborLearner):
         training targets.
     init : ndarray of shape (n_components, n_features), optional
         The first L. Defaults to the prior, or its most useful directions.
+    max_anchors : int, optional
+        Sum the loss over a stratified sample of this many rows. Their neighbours still come from
+        all rows, so the time grows in proportion to the rows. Defaults to every row.
     n_components : int, optional
         The number of rows of L. Defaults to the number of features.
     tol : float, default=3e-3
@@ -51,13 +54,15 @@ class MLKR(SoftNeighborLearner):
     verbose : bool, default=False
         Show a progress bar with the objective.
     random_state : int, RandomState or Generator, optional
-        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
+        Seeds the sample of ``max_anchors``. The fit is otherwise deterministic.
 
     Attributes
     ----------
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    anchors_ : ndarray of int, or None
+        The rows over which the loss was summed, or None if it was over all.
     objective_ : float
         The objective that was reached.
     duality_gap_ : float
@@ -123,5 +128,7 @@ class MLKR(SoftNeighborLearner):
             order = np.lexsort((target, content_keys(X)))  # shuffling must not change the result
             target = target[order] / np.abs(target.astype(np.float64)).max()
             with open_context(self, take_rows(X, order), self.prior, target) as context:
-                self._solve(context, (target - target.mean()) / target.std(), True, n_components)
+                self._solve(
+                    context, order, (target - target.mean()) / target.std(), True, n_components
+                )
         return self

@@ -34,6 +34,9 @@ class NCA(SoftNeighborLearner):
         training labels.
     init : ndarray of shape (n_components, n_features), optional
         The first L. Defaults to the prior, or its most useful directions.
+    max_anchors : int, optional
+        Sum the loss over a stratified sample of this many rows. Their neighbours still come from
+        all rows, so the time grows in proportion to the rows. Defaults to every row.
     n_components : int, optional
         The number of rows of L. Defaults to the number of features.
     tol : float, default=3e-3
@@ -48,13 +51,15 @@ class NCA(SoftNeighborLearner):
     verbose : bool, default=False
         Show a progress bar with the objective.
     random_state : int, RandomState or Generator, optional
-        Unused, because the fit is deterministic. It is accepted so that learners can be swapped.
+        Seeds the sample of ``max_anchors``. The fit is otherwise deterministic.
 
     Attributes
     ----------
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    anchors_ : ndarray of int, or None
+        The rows over which the loss was summed, or None if it was over all.
     objective_ : float
         The objective that was reached.
     duality_gap_ : float
@@ -109,5 +114,7 @@ class NCA(SoftNeighborLearner):
             X, n_components = self._validate_training_samples(X)
             X, classes = in_class_order(X, y)
             with open_context(self, X, self.prior, classes) as context:
-                self._solve(context, classes.of_each_row()[:, 0], False, n_components)
+                self._solve(
+                    context, classes.order, classes.of_each_row()[:, 0], False, n_components
+                )
         return self

@@ -214,7 +214,7 @@ class SCML(IterativeLearner):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
             X, classes = in_class_order(X, y)
-            check_class_sizes(classes, self.n_neighbors)
+            check_class_sizes(classes.sizes, self.n_neighbors)
             with open_context(self, X, self.prior, classes) as context:
                 working, counts = context.working_basis(), (self.n_neighbors, self.n_impostors)
                 triplets = nearest_triplets(working.rows, classes, *counts, context.workers)

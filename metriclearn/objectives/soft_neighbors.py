@@ -13,6 +13,7 @@ class SoftNeighborError:
 
     Each row picks a neighbour with a probability in proportion to exp(-squared distance). Its loss
     is the probability of picking another class, or the squared residual of the expected target.
+    The loss is summed over the first ``n_anchors`` rows, or over all.
     """
 
     def __init__(
@@ -22,12 +23,14 @@ class SoftNeighborError:
         is_regression: bool,
         workers: Workers,
         dtype: type = np.float64,
+        n_anchors: int | None = None,
     ) -> None:
         self._rows, self._y = rows.astype(dtype, copy=False), y.astype(np.float64)
         self._is_regression, self._workers = is_regression, workers
         # A sharp softmax leaves few neighbours that float32 can see, and visiting those is quicker.
         self._sparse_share = 0.12 if dtype == np.float32 else 0.0
-        self._blocks = row_blocks(len(y), max(256, min(len(y) // 4, 10**9 // len(y) // 50)))
+        n_anchors = n_anchors or len(y)
+        self._blocks = row_blocks(n_anchors, max(256, min(n_anchors // 4, 10**9 // len(y) // 50)))
 
     def __call__(self, factor: Array) -> tuple[float, Array]:
         rows, n_rows = self._rows, len(self._y)

@@ -34,7 +34,8 @@ ADDED_IN_2: dict[str, Fields] = {
     "MMC": {"scale": "sum", "alpha_": lambda saved: float(saved["alpha"])},
     "RCA": {"shrinkage_": lambda saved: float(saved["shrinkage"])},
     "SCML": {"impostors": "nearest"},
-    "BaseLMNN": {"backend": "threads", "device": "auto"},
+    "BaseLMNN": {"backend": "threads", "device": "auto", "max_anchors": None, "anchors_": None},
+    "SoftNeighborLearner": {"max_anchors": None, "anchors_": None},
     "BaseSiamese": {"checkpoint": None, "checkpoint_every": 500},
     "Pretrained": {
         **dict.fromkeys(["prompts", "prompt_name", "max_tokens"]),

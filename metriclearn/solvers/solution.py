@@ -28,12 +28,13 @@ class Solution:
     converged: bool
     n_iter: int
     rounding: float = 0.0  # how far rounding in the problem's data may have moved the gap
+    obstacle: str | None = None  # what stopped the solver, if not max_iter or rounding
 
 
 class History:
     """A log with one record for each time that the objective over every constraint was known."""
 
-    def __init__(self, show: Callable[[int, str], None]) -> None:
+    def __init__(self, show: Callable[[int, str], None] = lambda n_iter, text: None) -> None:
         self.records: list[dict[str, float]] = []
         self.n_iter = 0
         self._show, self._started, self._pass = show, time.perf_counter(), 1

@@ -1,0 +1,162 @@
+"""LMNN over a sample of anchors, on data that is only ever scanned."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from metriclearn._linalg import map_rows, squared_norms
+from metriclearn._typing import Array, Samples
+from metriclearn.backends.partitions import Partitions
+from metriclearn.constraints._classes import ClassRanges
+from metriclearn.distances._pair_list import PairList, starts_of
+from metriclearn.linear._fit_context import ranking_tolerance
+from metriclearn.linear._lmnn_pass import FromLabels, PassSolver
+from metriclearn.linear._scans import (
+    Mapping,
+    Offer,
+    Question,
+    Rows,
+    Sample,
+    fetch,
+    find_impostors,
+    find_targets,
+)
+from metriclearn.solvers.solution import History, Solution, relative_gap
+
+# A scan may double the pool, or add this many rows for each anchor if that is more.
+LEAST_OFFERS = 8
+# A scan that need not complete the objective takes this many rows for each anchor.
+NEAREST_IN_A_PARTITION = 8
+# The pool may hold this many numbers, or this many rows for each anchor if that is more.
+MOST_POOL_ENTRIES, MOST_ROWS_PER_ANCHOR = 2**25, 64
+NO_OFFER = Offer(0.0, np.empty(0, int), np.empty(0))
+
+
+def class_ranges(rows: Rows) -> ClassRanges:
+    sizes = np.unique(rows.codes, return_counts=True)[1]
+    return ClassRanges(np.arange(len(rows.codes)), starts_of(sizes))
+
+
+class Pool:
+    """The rows that are held in memory: the anchors, their targets and the impostors found so far.
+
+    The pool's triplets are some of the problem's, so a bound for them holds for all. A scan of the
+    other rows completes the objective, and finds the impostors that the pool should have had.
+    Solutions and starts are maps of the features.
+    """
+
+    def __init__(
+        self,
+        data: Partitions,
+        sample: Sample,
+        solver_for: Callable[[Samples], PassSolver],
+        margin: float,
+        push_weight: float,
+        history: History,
+    ) -> None:
+        self._margin, self._push_weight, self._was_scanned = margin, push_weight, False
+        self._data, self._solver_for, self._history = data, solver_for, history
+        self._rows, self._origin = sample.rows, sample.means
+        self._anchors = sample.rows.take(
+            np.flatnonzero(np.isin(sample.rows.numbers, sample.anchors))
+        )
+        self._targets = np.empty((0, 0), int)
+        by_memory = MOST_POOL_ENTRIES // sample.rows.values.shape[1]
+        self._most_rows = max(by_memory, MOST_ROWS_PER_ANCHOR * len(sample.anchors))
+
+    def __len__(self) -> int:
+        return len(self._rows.numbers)
+
+    @property
+    def _is_whole(self) -> bool:
+        return len(self) == self._data.sizes.sum()
+
+    def _add(self, numbers: Array) -> None:
+        missing = np.setdiff1d(numbers, self._rows.numbers)
+        self._rows = Rows.joined([self._rows, *fetch(self._data, missing)])
+
+    def _positions(self, numbers: Array) -> Array:
+        order = np.argsort(self._rows.numbers)
+        return order[np.searchsorted(self._rows.numbers, numbers, sorter=order)]
+
+    def _mapping(self, components: Array) -> Mapping:
+        used = components[: max(1, np.count_nonzero(components.any(axis=1)))]
+        return partial(map_rows, components=used, origin=self._origin)
+
+    def choose_targets(self, components: Array, n_neighbors: int) -> None:
+        mapping = partial(map_rows, components=components, origin=self._origin)
+        self._targets = find_targets(self._data, self._anchors, mapping, n_neighbors)
+        self._add(self._targets[self._targets >= 0])
+
+    def _solve(self, start: Array | None, tol: float, max_iter: int) -> Solution:
+        """Solve the problem that has only the pool's rows."""
+        solver = replace(self._solver_for(self._rows.values), max_iter=max_iter)
+        owners = np.repeat(self._anchors.numbers, (self._targets >= 0).sum(axis=1))
+        pairs = self._positions(np.column_stack([owners, self._targets[self._targets >= 0]]))
+        supervision = FromLabels(PairList.from_sorted(pairs, len(self)), class_ranges(self._rows))
+        working = solver.working
+        solution = solver.solve(
+            supervision, None if start is None else working.from_features(start), tol
+        )
+        return replace(solution, factor=working.components(solution.factor, solver.n_components))
+
+    def _scan(self, components: Array, most_per_anchor: int | None) -> Offer:
+        mapping, is_target = self._mapping(components), self._targets >= 0
+        points, reaches = mapping(self._anchors.values), np.full(self._targets.shape, -np.inf)
+        targets = mapping(self._rows.take(self._positions(self._targets[is_target])).values)
+        reaches[is_target] = self._margin + squared_norms(targets - points[is_target.nonzero()[0]])
+        question = Question(mapping, points, self._anchors.codes, reaches, most_per_anchor)
+        size = min(max(LEAST_OFFERS * len(points), len(self)), self._most_rows - len(self))
+        self._was_scanned = True
+        return find_impostors(self._data, question, np.sort(self._rows.numbers), max(size, 0))
+
+    def approach(self, start: Array | None, tol: float, max_iter: int) -> Solution:
+        """Solve for the pool, and take in the nearest impostors under that solution."""
+        solution = self._solve(start, tol, max_iter)
+        self._add(self._scan(solution.factor, NEAREST_IN_A_PARTITION).numbers)
+        self._history.skip(solution.n_iter)
+        return solution
+
+    def rank(self, start: Array | None, tol: float, max_iter: int) -> Solution:
+        """Return a map that is good enough to choose targets, after one scan at most."""
+        if not self._is_whole:
+            start = self.approach(start, tol, max_iter).factor
+        solution = self._solve(start, tol, max_iter)
+        self._history.end_pass(solution.n_iter)
+        return solution
+
+    def certify(self, start: Array | None, tol: float, max_iter: int) -> Solution:
+        """Alternate solves and scans until the gap over all rows is at most ``tol``."""
+        if not (self._is_whole or self._was_scanned):
+            start = self.approach(start, ranking_tolerance(tol), max_iter).factor
+        # Precision is wasted while the pool lacks much, and a little of tol is left for that.
+        aim, n_iter = tol if self._is_whole else max(tol / 2, min(0.05, 5 * tol)), 0
+        while True:
+            inner = self._solve(start, aim, max_iter - n_iter)
+            n_iter, start = n_iter + max(inner.n_iter, 1), inner.factor
+            offer = NO_OFFER if self._is_whole else self._scan(inner.factor, None)
+            objective = inner.objective + self._push_weight * offer.hinge
+            # Without a bound, the solver has at least met its aim by a first-order estimate.
+            is_convex = not np.isnan(inner.gap)
+            gap = relative_gap(objective, inner.objective * (1 - (inner.gap if is_convex else aim)))
+            converged = gap <= tol * (1 + 1e-12) and (is_convex or inner.converged)
+            gap = gap if is_convex else np.nan
+            self._history.record(n_iter, objective, gap)
+            is_full = offer.hinge > 0 and len(offer.numbers) == 0
+            is_stuck = not inner.converged and offer.hinge == 0
+            if converged or is_full or is_stuck or n_iter >= max_iter:
+                break
+            self._add(offer.numbers)
+            aim = max(tol / 2, min(aim, 1 - inner.objective / (objective or 1)) / 5)
+        self._history.end_pass(n_iter)
+        obstacle = f"reached its limit of {self._most_rows:,} rows in memory" if is_full else None
+        return replace(
+            inner,
+            objective=objective,
+            gap=gap,
+            converged=converged,
+            n_iter=n_iter,
+            obstacle=obstacle,
+        )
