@@ -13,7 +13,7 @@ from scipy.optimize import approx_fprime
 from scipy.special import log_softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
 
 from metriclearn import RetrievalAdapter, load, save
@@ -244,10 +244,16 @@ class TestStrings:
         assert unseen_score(adapter, OFFERS) > 0.99 > 0.2 > unseen_score(dense_only, OFFERS)
         assert adapter.validation_scores_["search"] > 0.99 > adapter.validation_scores_["after"]
 
+    def test_a_code_matches_however_it_is_punctuated(self):
+        index = _lexical.LexicalIndex.build(["KX-1.2", "kx 12"], [])
+        joined, apart = index.scores(["kx12"])[0]
+        assert joined == pytest.approx(1)
+        assert apart < 0.7
+
     def test_search_mixes_the_two_cosines(self):
         adapter = fitted(OFFERS, LISTINGS, encoder=WORDS, lexical_weight=0.25, alpha=1)
         asked = [*OFFERS[:5], "", "未知"]
-        vectorizer = TfidfVectorizer(**_lexical._vectorizer().get_params()).fit(LISTINGS)
+        vectorizer = _lexical._vectorizer().fit(LISTINGS + OFFERS[:200])
         lexical = (vectorizer.transform(asked) @ vectorizer.transform(LISTINGS).T).toarray()
         learned = adapter.transform_queries(asked) @ adapter.transform_documents(LISTINGS, ROWS).T
         expected = -np.sort(-(0.75 * learned + 0.25 * lexical))[:, :5]

@@ -1,5 +1,6 @@
 """This module measures lexical similarity, as the cosine of TF-IDF on character n-grams."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,16 @@ MOST_CHARACTERS = 10**8
 _FIELDS = ("terms", "idf", "weights", "documents", "starts")
 
 
+def _normalise(text: str) -> str:
+    """Join the parts of a compound, so that "KX-12" matches "kx12"."""
+    return re.sub(r"(?<=\w)[-./](?=\w)", "", text.lower())
+
+
 def _vectorizer(terms: list[str] | None = None) -> TfidfVectorizer:
     return TfidfVectorizer(
         analyzer="char_wb",
-        ngram_range=(3, 5),
+        ngram_range=(2, 4),
+        preprocessor=_normalise,
         sublinear_tf=True,
         vocabulary=terms,
         dtype=np.float32,
@@ -31,14 +38,16 @@ class LexicalIndex:
         self._vectorizer, self._postings = vectorizer, postings
 
     @classmethod
-    def build(cls, documents: list[str]) -> "LexicalIndex":
+    def build(cls, documents: list[str], queries: list[str]) -> "LexicalIndex":
+        """Index the documents. The queries count in the IDF, which mutes their stock phrases."""
         if (n_characters := sum(map(len, documents))) > MOST_CHARACTERS:
             raise ValueError(
                 f"The documents hold {n_characters:,} characters, and lexical similarity is "
                 f"limited to {MOST_CHARACTERS:,}. Pass lexical_weight=0, or shorter documents."
             )
         vectorizer = _vectorizer()
-        return cls(vectorizer, sparse.csr_array(vectorizer.fit_transform(documents).T))
+        vectors = vectorizer.fit_transform([*documents, *queries])[: len(documents)]
+        return cls(vectorizer, sparse.csr_array(vectors.T))
 
     def scores(self, queries: list[str]) -> Array:
         return (self._vectorizer.transform(queries) @ self._postings).toarray()

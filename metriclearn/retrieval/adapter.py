@@ -101,7 +101,8 @@ class RetrievalAdapter(BaseEstimator):
     n_iter_ : int
         The number of training steps.
     documents_ : ndarray of shape (n_documents, n_features)
-        The raw embeddings of the corpus, for ``search``. A memmap is referred to, not copied.
+        The raw embeddings of the corpus, for ``search``. They are a copy, unless they came as a
+        memmap or a read-only array.
     encoder_ : transformer or None
         The fitted encoder.
     n_features_in_ : int
@@ -256,7 +257,8 @@ class RetrievalAdapter(BaseEstimator):
         matches = read_matches(pairs, relevance, len(asked), len(corpus))
         rows, matches = merge_queries(content_keys(asked), matches)
         self.encoder_ = None
-        self.documents_ = corpus if isinstance(documents, np.memmap) else corpus.copy()
+        is_shared = isinstance(documents, np.memmap) or not corpus.flags.writeable
+        self.documents_ = corpus if is_shared else corpus.copy()
         return asked[rows].astype(np.float32), matches
 
     def _read_texts(
@@ -271,11 +273,12 @@ class RetrievalAdapter(BaseEstimator):
         asked, corpus = read_texts("queries", queries), read_texts("documents", documents)
         matches = read_matches(pairs, relevance, len(asked), len(corpus))
         rows, matches = merge_queries(np.array(asked, dtype=object), matches)
+        asked = [asked[row] for row in rows]
         if any(weights):
-            self._lexical = LexicalIndex.build(corpus)
+            self._lexical = LexicalIndex.build(corpus, asked)
         self.encoder_ = clone(self.encoder).fit(corpus)
         self.documents_ = encode(self.encoder_, "documents", corpus)
-        return [asked[row] for row in rows], matches
+        return asked, matches
 
     def _validate(self, validation: Validation, shifts: tuple[float, ...]) -> Setting | None:
         """Return the setting to use, or None for the raw embedding."""
