@@ -93,6 +93,15 @@ def test_it_works_untrained_in_a_pipeline_and_a_gallery(sentence_folder):
     assert_close(pickle.loads(pickle.dumps(encoder)).transform(TEXTS), encoder.transform(TEXTS))
 
 
+def test_a_gallery_knows_the_model_by_its_weights_and_prompt(sentence_folder, tmp_path):
+    used = Pretrained(shutil.copytree(sentence_folder, tmp_path / "moved"), batch_size=2).fit()
+    save(used, tmp_path / "saved")
+    expected = Pretrained(sentence_folder)._defining_values()
+    assert used._defining_values() == load(tmp_path / "saved")._defining_values() == expected
+    assert used.set_params(prompt_name="query")._defining_values() != expected
+    assert Pretrained(checkpoint(tmp_path / "other", "bert", TEXT))._defining_values() != expected
+
+
 @pytest.mark.parametrize(
     ("samples", "message"),
     [
@@ -238,6 +247,7 @@ def test_clip_embeds_text_and_images_in_one_space(tmp_path):
         assert_close(found / np.linalg.norm(found, axis=1, keepdims=True), expected)
     # Among other texts, one that ends like an image file is still a text.
     assert model.transform([*TEXTS, "card " * 100, str(tmp_path / "absent.png")]).shape == (9, 8)
+    assert Pretrained(folder).fit(IMAGES)._defining_values() == model._defining_values()
 
     network = Siamese(model, max_epochs=1).fit(IMAGES, [0, 0, 1, 1])
     save(network, tmp_path / "saved")

@@ -1,11 +1,12 @@
 """This module holds the transformer that embeds text or images with a Hugging Face model."""
 
+import hashlib
 from dataclasses import KW_ONLY
 from os import PathLike, fspath
-from pathlib import PurePath
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.utils import Tags
 
 from metriclearn._torch_devices import choose_device
@@ -13,7 +14,7 @@ from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_count, check_flag
 from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.deep._backbones import Backbone, ImageModel, ProcessingReader, kinds_read_by
-from metriclearn.deep._devices import copy_on, embed
+from metriclearn.deep._devices import copy_on, embed, seeded
 from metriclearn.deep._readers.images import ImageReader, check_batch_axis
 from metriclearn.deep._readers.samples import as_samples, as_strings, kind_of
 from metriclearn.deep._readers.tables import PassthroughReader
@@ -106,7 +107,8 @@ class Pretrained(MetricLearner):
         models = self._models()
         kind = _kind_for(list(models), samples)
         if models[kind] is None:
-            models[kind] = self._load(kind)
+            with seeded(np.random.default_rng(0), torch.device("cpu")):
+                models[kind] = self._load(kind)
         return models[kind]
 
     @property
@@ -183,13 +185,18 @@ class Pretrained(MetricLearner):
         is_text = "text" in self._models()
         return self._embed(["a"] if is_text else np.zeros((1, 32, 32, 3), np.uint8)).shape[1]
 
-    def _defining_values(self) -> Any:
-        """Return what a gallery's fingerprint covers, whichever parts have been loaded so far."""
-        name, *text_settings = self._settings()
-        if len(self._models()) > 1:
-            return [PurePath(name).name, text_settings]
-        model = self._model_for(None)
-        return [getattr(model, "backbone", model), text_settings]
+    def _defining_values(self) -> list[Any]:
+        """Return what a gallery knows the model by: its weights and prompt, and not its place."""
+        if not any(self._models().values()):
+            self.fit()
+        # A checkpoint often lacks the pooler, which is unused and then gets random weights.
+        weights = {
+            hashlib.sha256(tensor.contiguous().numpy()).digest()
+            for name, tensor in self.model_.state_dict().items()
+            if "pooler." not in name
+        }
+        name = getattr(self.model_, "default_prompt_name", None)
+        return [weights, name and self.model_.prompts[name], self.max_tokens]
 
     def _export_state(
         self, parameters: dict[str, Any], state: dict[str, Any]
