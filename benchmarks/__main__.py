@@ -16,6 +16,7 @@ from benchmarks.suites import (
     networks,
     no_learning,
     recognition,
+    search,
 )
 
 SUITES = {
@@ -28,6 +29,8 @@ SUITES = {
         *(networks.networks, networks.losses, networks.triplet_step),
         cluster.dask,
         *(faces.face_pairs, faces.face_door),
+        *(search.search_accuracy, search.search_strings, search.search_few_pairs),
+        *(search.search_speed, search.search_large, search.text_embedding),
         *(recognition.false_accepts, recognition.large_gallery, recognition.retrieval_scores),
     )
 }
