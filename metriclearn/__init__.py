@@ -14,6 +14,7 @@ from metriclearn.linear import (
     MMC,
     NCA,
     RCA,
+    RFM,
     SCML,
     SDML,
     Covariance,
@@ -21,6 +22,7 @@ from metriclearn.linear import (
 )
 from metriclearn.persistence import load, save
 from metriclearn.retrieval import RetrievalAdapter
+from metriclearn.tables import MetricClassifier, MetricRegressor, TableEncoder
 from metriclearn.verification.gallery import Gallery
 from metriclearn.verification.pair_classifier import PairClassifier
 
@@ -42,13 +44,17 @@ __all__ = [
     "MMC",
     "NCA",
     "RCA",
+    "RFM",
     "SCML",
     "SDML",
     "Covariance",
     "Gallery",
     "LMNNClassifier",
+    "MetricClassifier",
+    "MetricRegressor",
     "PairClassifier",
     "RetrievalAdapter",
+    "TableEncoder",
     "constraints",
     "distances",
     "export_onnx",

@@ -219,18 +219,18 @@ def check_pair_labels(same: ArrayLike, n_pairs: int, name: str = "same") -> Arra
     return is_similar
 
 
-def check_weights(sample_weight: ArrayLike | None, n_constraints: int) -> Array:
-    """Return one finite, non-negative weight for each constraint, by default 1."""
+def check_weights(sample_weight: ArrayLike | None, count: int, noun: str = "constraint") -> Array:
+    """Return one finite, non-negative weight for each constraint or row, by default 1."""
     if sample_weight is None:
-        return np.ones(n_constraints)
+        return np.ones(count)
     weights = np.asarray(check_complete(sample_weight, "sample_weight"), dtype=np.float64)
-    if weights.shape != (n_constraints,):
+    if weights.shape != (count,):
         raise ValueError(
-            f"sample_weight must hold one weight for each of {n_constraints} constraints, "
+            f"sample_weight must hold one weight for each of {count} {noun}s, "
             f"but its shape is {weights.shape}."
         )
     if not (np.isfinite(weights).all() and (weights >= 0).all()):
         raise ValueError("sample_weight must be finite and not negative.")
     if not weights.any():
-        raise ValueError("sample_weight is zero for every constraint, so none is left.")
+        raise ValueError(f"sample_weight is zero for every {noun}, so none is left.")
     return weights

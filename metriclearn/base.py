@@ -1,5 +1,6 @@
 """The base classes, which give every learner the same methods."""
 
+import re
 import warnings
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -28,6 +29,8 @@ MOST_ENTRIES_DENSIFIED = 2**22
 MOST_COMPONENT_ENTRIES = 2**28
 # Between these, the estimated rounding error is added to the gap. Above them, no gap is claimed.
 LEAST_ROUNDING, MOST_ROUNDING = 1e-10, 1e-3
+# The start of what NumPy, pandas and scikit-learn say about text, dates and gaps.
+UNTIDY_TABLE = re.compile(r"(?i).*?(contains NaN|missing value|convert string|date|time)[^.\n]*")
 
 Estimator = TypeVar("Estimator", bound=type)
 
@@ -165,14 +168,26 @@ class LinearLearner(_Centring, MetricLearner):
     n_components: int | None
     n_features_in_: int
 
+    def _validate_numbers(self, X: SamplesLike, **options: Any) -> Samples:
+        """Return the samples in float64, or name the remedy for a table that is not all numbers."""
+        try:
+            return validate_data(
+                self, check_complete(X), accept_sparse="csr", dtype=np.float64, **options
+            )
+        except (TypeError, ValueError) as error:
+            if not (cause := UNTIDY_TABLE.match(str(error))):
+                raise
+            raise ValueError(
+                f"{type(self).__name__} needs numbers with no gaps ({cause[0]:.200}). For a table "
+                "with text, dates or missing values, put TableEncoder first, as in "
+                f"make_pipeline(TableEncoder(), {type(self).__name__}())."
+            ) from error
+
     def _validate_training_samples(self, X: SamplesLike) -> tuple[Samples, int]:
         """Return the samples in float64, and the number of components to learn."""
         check_count("n_components", self.n_components, allow_none=True)
         check_flag("center", self.center)
-        X = check_complete(X)
-        X = validate_data(
-            self, X, accept_sparse="csr", dtype=np.float64, order="C", ensure_min_samples=2
-        )
+        X = self._validate_numbers(X, order="C", ensure_min_samples=2)
         n_rows, n_features = X.shape
         n_components = self.n_components or n_features
         if n_components > n_features:
@@ -206,10 +221,7 @@ class LinearLearner(_Centring, MetricLearner):
             for block in row_blocks(len(X), BLOCK_ENTRIES // X.shape[1]):
                 mapped[block] = mapping(X[block])
             return mapped
-        X = validate_data(
-            self, check_complete(X), accept_sparse="csr", dtype=np.float64, reset=False
-        )
-        return map_rows(X, self.components_, origin)
+        return map_rows(self._validate_numbers(X, reset=False), self.components_, origin)
 
     def _check_columns(self, X: Any, reset: bool) -> None:
         """Record or compare the number and the names of the columns, without reading a row."""

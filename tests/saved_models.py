@@ -43,6 +43,9 @@ def frozen_head():
 # The name, how to make the model, and the samples to ask about.
 MODELS = {
     **{kind.__name__: (lambda kind=kind: build(kind).fit(X, Y), X) for kind in LEARNERS},
+    "RFM": (lambda: ml.RFM(n_steps=2).fit(X, Y), X),
+    "table": (lambda: ml.MetricClassifier(n_steps=2).fit(FRAME, Y), FRAME),
+    "table_vote": (lambda: ml.MetricRegressor(ml.RCA(), rule="knn", n_steps=2).fit(X, Y), X),
     "classifier": (lambda: ml.LMNNClassifier(rule="energy").fit(X, np.array(list("xyz"))[Y]), X),
     "pipeline": (lambda: scaled("pandas"), FRAME),
     "pairs": (lambda: ml.PairClassifier(ml.MMC()).fit(X[INDICES], 2 * SAME - 1), X[INDICES[:9]]),
@@ -57,6 +60,7 @@ MODELS = {
     "sequence": (lambda: ml.Siamese("sequence", **TINY).fit(TEXTS, Y), TEXTS),
     "towers": (lambda: ml.CrossDomainSiamese(shared=True, **TINY).fit(X, X * 2, Y), X),
 }
+SINCE_FORMAT_2 = ["RFM", "table", "table_vote"]
 
 
 def answers(name, model):
@@ -67,6 +71,6 @@ def answers(name, model):
         ]
     if isinstance(model, ml.PairClassifier):
         return np.c_[model.predict_proba(samples), model.predict(samples)]
-    if isinstance(model, ml.LMNNClassifier):
+    if isinstance(model, ml.LMNNClassifier | ml.MetricClassifier):
         return np.c_[model.predict_proba(samples), model.predict(samples) == "x"]
     return np.c_[model.transform(samples), getattr(model, "_embed_other", model.transform)(samples)]

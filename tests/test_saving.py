@@ -15,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 from metriclearn import ITML, LMNN, MMC, Gallery, PairClassifier, Siamese, load, save
 from metriclearn.persistence import _container
-from tests.saved_models import INDICES, MODELS, SAME, TINY, X, Y, answers
+from tests.saved_models import INDICES, MODELS, SAME, SINCE_FORMAT_2, TINY, X, Y, answers
 from tests.support import run_python
 
 FIXTURES = Path(__file__).parent / "fixtures" / "version_1"
@@ -45,7 +45,7 @@ def test_every_model_answers_identically_in_a_new_process_without_pickle(tmp_pat
     assert run_python(program, cwd=Path(__file__).parent.parent).strip() == "[]"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in SINCE_FORMAT_2])
 def test_version_1_files_still_open(name):
     expected = np.load(FIXTURES / "answers.npz")[name]
     assert_allclose(answers(name, load(FIXTURES / f"{name}.mlearn")), expected, atol=1e-4)

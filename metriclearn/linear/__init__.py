@@ -10,6 +10,7 @@ from metriclearn.linear.mlkr import MLKR
 from metriclearn.linear.mmc import MMC
 from metriclearn.linear.nca import NCA
 from metriclearn.linear.rca import RCA
+from metriclearn.linear.rfm import RFM
 from metriclearn.linear.scml import SCML
 from metriclearn.linear.sdml import SDML
 
@@ -22,6 +23,7 @@ __all__ = [
     "MMC",
     "NCA",
     "RCA",
+    "RFM",
     "SCML",
     "SDML",
     "Covariance",

@@ -15,6 +15,12 @@ _OWN = {
     "metriclearn.deep": ["Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese"],
     "metriclearn.faces": ["FaceEncoder"],
     "metriclearn.retrieval": ["RetrievalAdapter"],
+    "metriclearn.tables": ["MetricClassifier", "MetricRegressor", "TableEncoder"],
+    "metriclearn.tables._calibration": ["ConformalErrors", "SoftmaxCalibration"],
+    "metriclearn.tables._coding": ["CategoryCode", "NumberCode", "Spelling"],
+    "metriclearn.tables._kernel_machine": ["KernelMachine"],
+    "metriclearn.tables._neighbor_vote": ["NeighborVote"],
+    "metriclearn.objectives.kernel_ridge": ["Kernel"],
     "metriclearn.verification.gallery": ["Gallery"],
     "metriclearn.verification.pair_classifier": ["PairClassifier"],
 }

@@ -6,6 +6,7 @@ require("matplotlib", "plot")
 
 from metriclearn.plot._convergence import ConvergenceDisplay
 from metriclearn.plot._embedding import EmbeddingDisplay
+from metriclearn.plot._importance import ImportanceDisplay
 from metriclearn.plot._matches import MatchesDisplay
 from metriclearn.plot._matrix import MatrixDisplay
 from metriclearn.plot._verification import VerificationDisplay
@@ -13,6 +14,7 @@ from metriclearn.plot._verification import VerificationDisplay
 __all__ = [
     "ConvergenceDisplay",
     "EmbeddingDisplay",
+    "ImportanceDisplay",
     "MatchesDisplay",
     "MatrixDisplay",
     "VerificationDisplay",

@@ -18,7 +18,7 @@ INCHES_PER_NAME = 0.125
 INCHES_PER_LETTER = 0.07
 
 
-def _names_after(steps: list[Any]) -> Any:
+def names_after(steps: list[Any]) -> Any:
     """Return the names of the columns that these steps put out, or None if they have none."""
     names = getattr(steps[0], "feature_names_in_", None) if steps else None
     if names is None or not all(hasattr(step, "get_feature_names_out") for step in steps):
@@ -90,7 +90,7 @@ class MatrixDisplay(Display):
             raise ValueError(f"{type(learner).__name__} is not linear, so it has no matrix.")
         matrix, names = learner.get_mahalanobis_matrix(), feature_names
         if names is None:
-            names = getattr(learner, "feature_names_in_", _names_after(earlier))
+            names = getattr(learner, "feature_names_in_", names_after(earlier))
         if X is not None:
             for step in earlier:
                 X = step.transform(X)

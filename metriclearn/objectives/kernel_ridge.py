@@ -1,0 +1,188 @@
+"""Kernel ridge regression on embeddings, and its leave-one-out loss.
+
+Matrices take the precision of the embeddings, which is float32 in a fit.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.linalg import get_lapack_funcs
+
+from metriclearn._linalg import squared_norms
+from metriclearn._typing import Array
+
+# Residuals count to this power, so that a few wild targets do not decide the metric.
+RESIDUAL_POWER = 1.5
+TINY = 1e-12
+
+
+class Targets(NamedTuple):
+    """What is to be predicted for each row, and the rows' weights, whose mean is 1.
+
+    ``values`` holds standardised numbers, or the one-hot classes of each output side by side.
+    ``n_classes`` has the number of classes of each output, and is None for numbers.
+    """
+
+    values: Array
+    weights: Array
+    n_classes: Array | None
+
+    def take(self, rows: Array) -> Self:
+        return self._replace(values=self.values[rows], weights=self.weights[rows])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The similarity exp(-(distance / bandwidth) ** exponent), and the ridge of its machine."""
+
+    bandwidth: float
+    exponent: float
+    ridge: float
+
+    def __call__(self, first: Array, second: Array) -> Array:
+        table = squared_distances(first, second)
+        np.log(table, out=table)
+        table -= 2 * float(np.log(self.bandwidth))
+        table *= self.exponent / 2
+        np.exp(table, out=table)
+        return _decay(table, out=table)
+
+    def gram(self, points: Array, weights: Array) -> Array:
+        """Return the points' similarities, with the ridge of each row added to the diagonal."""
+        table = self(points, points)
+        np.fill_diagonal(table, 1 + self.ridge / weights)
+        return table
+
+
+def _decay(powers: Array, out: Array | None = None) -> Array:
+    """Return exp(-powers), but never so small that products turn subnormal, which is slow."""
+    table = np.minimum(powers, 25, out=out)
+    return np.exp(np.negative(table, out=table), out=table)
+
+
+def squared_distances(first: Array, second: Array) -> Array:
+    """Return all squared distances, with TINY for those that are lost in rounding error."""
+    centre = second.mean(axis=0)
+    first, second = first - centre, second - centre
+    shrink = 1 - 8 * np.finfo(first.dtype).eps
+    table = first @ (-2 * second).T
+    table += shrink * squared_norms(first)[:, None]
+    table += shrink * squared_norms(second)
+    return np.maximum(table, TINY, out=table)
+
+
+def lower_factor(gram: Array) -> Array:
+    """Return the lower Cholesky factor, raising the diagonal in place if rounding requires it."""
+    (factorise,) = get_lapack_funcs(["potrf"], [gram])
+    for jitter in 10.0 ** np.arange(-4, 2):
+        factor, failure = factorise(gram.T, lower=True)
+        if not failure:
+            return factor
+        gram[np.diag_indices_from(gram)] += jitter
+    raise ValueError("The kernel matrix is not finite. Check the embeddings for NaN or overflow.")
+
+
+def inverse_factor(factor: Array) -> Array:
+    (invert,) = get_lapack_funcs(["trtri"], [factor])
+    return invert(factor, lower=True)[0]
+
+
+def log_softmax(scores: Array, n_classes: Array) -> Array:
+    """Return log-probabilities, normalised over the classes of each output."""
+    starts = np.cumsum(n_classes) - n_classes
+    shifted = scores - np.maximum.reduceat(scores, starts, axis=1).repeat(n_classes, axis=1)
+    totals = np.add.reduceat(np.exp(shifted), starts, axis=1)
+    return shifted - np.log(totals).repeat(n_classes, axis=1)
+
+
+class Slopes(NamedTuple):
+    """A loss, and its derivatives by each argument of :meth:`BatchMachine.loss`."""
+
+    value: float
+    points: Array
+    exponent: float
+    ridge: float
+    sharpness: float
+
+
+class BatchMachine:
+    """Kernel ridge regression of one batch, with a free intercept and a bandwidth of 1."""
+
+    def __init__(self, points: Array, targets: Targets, exponent: float, ridge: float) -> None:
+        self._points, self._targets, self._exponent = points, targets, exponent
+        self._squares = squared_distances(points, points)
+        self._logs = np.log(self._squares)
+        self._powers = np.exp(self._logs * (exponent / 2))
+        self._gram = _decay(self._powers)
+        np.fill_diagonal(self._gram, 1 + ridge / targets.weights)
+        root = inverse_factor(lower_factor(self._gram))
+        inverse = root.T @ root
+        sums = inverse.sum(axis=1)
+        self._log_det = float(np.log(sums.sum()) - 2 * np.log(np.diag(root)).sum())
+        # This projection of the inverse fits the intercept.
+        self._inverse = inverse - np.outer(sums, sums / sums.sum())
+        self._centred = targets.values - targets.values.mean(axis=0)
+        self._coefficients = self._inverse @ self._centred
+
+    def _pulls(self) -> Array:
+        """Return the factor by which pᵢ - pⱼ gives the gradient of the kernel k(pᵢ, pⱼ) at pᵢ."""
+        pulls = self._gram * self._powers
+        pulls /= self._squares
+        pulls *= -self._exponent * (self._squares > TINY).astype(pulls.dtype)
+        np.fill_diagonal(pulls, 0)
+        return pulls
+
+    def gradients(self, most_outputs: int = 8) -> Array:
+        """Stack the predictor's gradients at the points, without each point's own term.
+
+        Many outputs are replaced by their leading principal components.
+        """
+        coefficients, pulls = self._coefficients, self._pulls()
+        if coefficients.shape[1] > most_outputs:
+            axes = np.linalg.svd(self._centred, full_matrices=False)[2]
+            coefficients = coefficients @ axes[:most_outputs].T
+        return np.vstack([self._summed_differences(pulls * column) for column in coefficients.T])
+
+    def _summed_differences(self, factors: Array) -> Array:
+        return factors.sum(axis=1)[:, None] * self._points - factors @ self._points
+
+    def _error(self, residuals: Array, sharpness: float) -> tuple[float, Array, float]:
+        """Return the loss of the predictions, and its slopes by the residuals and the sharpness."""
+        values, weights, n_classes = self._targets
+        shares = weights[:, None] / weights.sum()
+        if n_classes is None:
+            sizes = shares * np.abs(residuals) ** (RESIDUAL_POWER - 1)
+            totals = (sizes * np.abs(residuals)).sum(axis=0) + 1e-8
+            slopes = sizes * np.sign(residuals) / (totals * len(totals))
+            return float(np.log(totals).mean() / RESIDUAL_POWER), slopes, 0.0
+        scores, shares = values - residuals, shares / len(n_classes)
+        logs = log_softmax(sharpness * scores, n_classes)
+        misses = shares * (np.exp(logs) - values)
+        return -float((shares * values * logs).sum()), -sharpness * misses, np.vdot(misses, scores)
+
+    def loss(self, sharpness: float, likelihood_weight: float) -> Slopes:
+        """Return the leave-one-out error plus a multiple of the negative log-likelihood per row.
+
+        For classes the error is the cross-entropy of softmax(sharpness × prediction), and for
+        numbers the logarithm of the residuals' norm. The likelihood is that of a Gaussian process
+        with the best intercept and amplitude. It varies less from batch to batch than the error.
+        """
+        inverse, coefficients, n_rows = self._inverse, self._coefficients, len(self._points)
+        diagonal = np.maximum(np.diag(inverse)[:, None], TINY)
+        residuals = coefficients / diagonal
+        value, by_residual, by_sharpness = self._error(residuals, sharpness)
+        energy = max(float(np.vdot(coefficients, self._centred)), 1e-8)
+        weight = likelihood_weight / (2 * n_rows)
+        value += weight * (self._log_det + (n_rows - 1) * np.log(energy))
+
+        by_residual /= diagonal
+        by_gram = (inverse * (by_residual * residuals).sum(axis=1)) @ inverse
+        by_gram += weight * inverse
+        half = (inverse @ by_residual + weight * (n_rows - 1) / energy * coefficients) / 2
+        by_gram -= np.hstack([half, coefficients]) @ np.hstack([coefficients, half]).T
+        by_ridge = np.diag(by_gram) @ (1 / self._targets.weights)
+        by_gram *= self._pulls()
+        by_exponent = np.vdot(by_gram, self._squares * self._logs) / (2 * self._exponent)
+        by_points = 2 * self._summed_differences(by_gram)
+        return Slopes(value, by_points, float(by_exponent), float(by_ridge), float(by_sharpness))
