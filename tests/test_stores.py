@@ -20,6 +20,7 @@ from scipy.spatial.distance import cdist
 from metriclearn import RCA, Gallery, load, save
 from metriclearn.distances import _segments
 from metriclearn.verification._stores import _hnsw, _id_map, _postgres
+from metriclearn.verification._stores._base import Rows
 from tests.postgres import running_server
 from tests.support import blobs, run_python, seeds
 
@@ -183,6 +184,27 @@ def test_hnsw_finds_nearly_all_through_changes_without_a_scan(new_url, monkeypat
         assert_allclose(distances, np.take_along_axis(table, found.astype(int), axis=1))
         assert np.mean(distances <= np.sort(table)[:, 9:10] * (1 + 1e-9)) >= 0.95
         assert where or not scans
+
+
+@settings(max_examples=20, suppress_health_check=list(HealthCheck))
+@given(seed=seeds)
+def test_candidates_are_ranked_as_a_sort_would_rank_them(monkeypatch, seed):
+    """The rows span several segments, with ties and gaps, and some candidates are in none."""
+    monkeypatch.setattr(_segments, "_SEGMENT_ENTRIES", 1)
+    rng, keys = np.random.default_rng(seed), np.arange(3 * _segments.TILE_WIDTH)
+    X, k = rng.integers(0, 4, (len(keys), 3)).astype(rng.choice(["f4", "f8"])), rng.integers(1, 30)
+    removed = rng.choice(keys, rng.integers(len(keys)), replace=False)
+    rows = Rows(X, keys.astype(object), np.full(len(keys), {}))
+    id_map, key_of = _id_map.IdMap().plus(rows, keys).without(removed), rng.permutation(keys)
+    nodes = np.array([rng.choice(len(keys) + 1, 30, replace=False) - 1 for _ in range(3)])
+    found, is_full = id_map.rank(X[:3], nodes, key_of, int(k))
+    for query, own, ids, distances in zip(X, nodes, found.ids, found.distances, strict=False):
+        live = np.setdiff1d(key_of[own[own >= 0]], removed)
+        expected = true_distances([query], X[live])[0]
+        order = expected.argsort(kind="stable")[:k]
+        assert_array_equal(ids[: len(order)], live[order])
+        assert_allclose(distances, np.r_[expected[order], [np.inf] * (k - len(order))])
+    assert is_full == np.isfinite(found.distances).all()
 
 
 def test_the_automatic_ef_search_follows_the_difficulty_of_the_data(monkeypatch):

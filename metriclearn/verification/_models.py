@@ -20,13 +20,15 @@ _LARGEST_SQUARE = {np.dtype(kind): float(np.finfo(kind).max) / 16 for kind in ("
 
 def steps_of(model: Any) -> list[Any]:
     """List the transformers that a sample passes through, the learner last."""
+    if model is None:
+        return []
     if isinstance(model, FrozenEstimator):
         return steps_of(model.estimator)
     if hasattr(model, "best_estimator_"):
         return steps_of(model.best_estimator_)
     if isinstance(model, Pipeline):
         return [part for _, step in model.steps for part in steps_of(step)]
-    return [] if model is None or model == "passthrough" else [model]
+    return [] if model == "passthrough" else [model]
 
 
 def check_model(name: str, model: Any) -> None:
@@ -112,8 +114,10 @@ def _check_embeddings(X: Any) -> Array:
 
 
 def _is_in_range(embeddings: Array) -> bool:
-    limit = math.sqrt(_LARGEST_SQUARE[embeddings.dtype] / embeddings.shape[1])
-    return -limit <= embeddings.min() and embeddings.max() <= limit
+    largest = _LARGEST_SQUARE[embeddings.dtype]
+    if np.vdot(embeddings, embeddings) <= largest:  # which is quick, and nearly always so
+        return True
+    return np.abs(embeddings).max() <= math.sqrt(largest / embeddings.shape[1])
 
 
 def dissimilarities(model: Any, first: Array, second: Array) -> Array:

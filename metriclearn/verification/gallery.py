@@ -335,7 +335,7 @@ class Gallery:
                         found.put((row, slice(len(places))), chosen)
                         width = min(width, len(places))
             n_rows *= 4
-        return found.first(width)
+        return Neighbors(*(column[:, :width] for column in found))
 
     def identify(self, X: SamplesLike, *, where: dict[str, Any] | None = None) -> Array:
         """Return each sample's nearest id, or None for a stranger.

@@ -42,9 +42,6 @@ class Neighbors(NamedTuple):
         shape = n_queries, k
         return cls(np.empty(shape, object), np.full(shape, np.inf), np.empty(shape, object))
 
-    def first(self, k: int) -> "Neighbors":
-        return Neighbors(self.ids[..., :k], self.distances[..., :k], self.metadata[..., :k])
-
     def put(self, rows: Any, found: "Neighbors") -> None:
         for whole, part in zip(self, found, strict=True):
             whole[rows] = part
@@ -134,15 +131,6 @@ def check_enrolled(ids: Array, enrolled: set[Any]) -> None:
     for name in ids:
         if name not in enrolled:
             raise ValueError(f"{name!r:.60} is not enrolled, so nothing was removed.")
-
-
-def ranked(embedding: Array, vectors: Array, ids: Any, metadata: Any) -> Neighbors:
-    """Sort candidates by their exact distance to one embedding, and keep the order of ties."""
-    differences = np.subtract(vectors, embedding, dtype=np.float64)
-    distances = np.sqrt(np.einsum("ij,ij->i", differences, differences))
-    order = distances.argsort(kind="stable")
-    ids, metadata = (np.fromiter(column, object, len(order)) for column in (ids, metadata))
-    return Neighbors(ids[order], distances[order], metadata[order])
 
 
 def origin_for(embeddings: Array) -> Array:

@@ -5,7 +5,7 @@ The graph only proposes candidates. They are filtered, and measured exactly, in 
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Graph:
         self._keys, self._is_live = np.empty(0, np.int64), np.empty(0, bool)
         self._filter: tuple[Where, Array, int] | None = None
         self._tuned: int | None = None
-        self._tuned_size = self.n_unsaved = 0
+        self._tuned_size = self._index_ef = self.n_unsaved = 0
 
     @property
     def is_empty(self) -> bool:
@@ -117,44 +117,42 @@ class Graph:
 
     def _tune(self, probes: Array) -> int | None:
         """Find the least ef that reaches the target, or None if an exact search would be faster."""
-        id_map, allowed = self._id_map, self._is_live & ~np.isin(self._keys, probes)
+        id_map, is_allowed = self._id_map, self._is_live & ~np.isin(self._keys, probes)
         recent = id_map.rows_from(int(probes.min()))
         queries = np.vstack([rows.embeddings[np.isin(keys, probes)] for rows, keys in recent])
         truth = id_map.with_keys_as_ids().search(queries, 10 + N_PROBES, {}, None)
         is_other = ~np.isin(truth.ids.astype(np.int64), probes)
-        tenth = [row[kept][9] for row, kept in zip(truth.distances, is_other, strict=True)]
+        tenth = np.array(
+            [row[kept][9:10] for row, kept in zip(truth.distances, is_other, strict=True)]
+        )
         most = max(2 * LEAST_EF, id_map.size // 128)
         last = self._tuned or (most if self._tuned_size else LEAST_EF)
         ef = max(LEAST_EF, int(last / GROWTH**2))
         while ef <= most:
-            candidates, hits = self._candidates(queries, 10, ef, ef, allowed), 0
-            for query, keys, radius in zip(queries, candidates, tenth, strict=True):
-                if keys:
-                    distances = id_map.measure(query, keys).distances
-                    hits += int(np.sum(distances <= radius * (1 + 1e-9)))
-            if hits >= TARGET_RECALL * 10 * len(queries):
+            nodes = self._nodes(queries, ef, ef)
+            # A search measures only the graph's first ten, so later ones must not count here.
+            is_other = (nodes >= 0) & is_allowed[nodes]
+            nodes[~is_other | (is_other.cumsum(axis=1) > 10)] = -1
+            found, _ = id_map.rank(queries, nodes, self._keys, 10)
+            if np.mean(found.distances <= tenth * (1 + 1e-9)) >= TARGET_RECALL:
                 return ef
             ef = math.ceil(GROWTH * ef)
         return None
 
-    def _candidates(
-        self, embeddings: Array, k: int, n_asked: int, ef: int, allowed: Array | None
-    ) -> list[list[int]]:
-        """Return the keys of up to k allowed rows for each query, from the nearest ``n_asked``."""
-        self._index.hnsw.efSearch = ef
-        _, nodes = self._index.search(coarse(embeddings, self._origin), n_asked)
-        is_wanted = nodes >= 0 if allowed is None else (nodes >= 0) & allowed[nodes]
-        keys = self._keys[nodes]
-        return [keys[row][is_wanted[row]][:k].tolist() for row in range(len(keys))]
+    def _nodes(self, embeddings: Array, n_asked: int, ef: int) -> Array:
+        """Return each query's nearest nodes, padded with -1 if the graph reaches too few."""
+        if ef != self._index_ef:
+            self._index.hnsw.efSearch = self._index_ef = ef
+        return self._index.search(coarse(embeddings, self._origin), n_asked)[1]
 
-    def _allowed(self, where: Where) -> tuple[Array | None, int]:
-        """Mark and count the nodes that pass a filter. The last filter's marks are kept."""
+    def _allowed(self, where: Where) -> tuple[Array, int]:
+        """Return the nodes' keys, with -1 where a filter fails, and the number that pass."""
         if not where:
-            is_whole = self._id_map.size == len(self._keys)
-            return None if is_whole else self._is_live, self._id_map.size
+            return self._keys, self._id_map.size
         if self._filter is None or self._filter[0] != where:
-            keys = self._id_map.keys_where(where)
-            self._filter = where, np.isin(self._keys, keys), len(keys)
+            passing = self._id_map.keys_where(where)
+            keys = np.where(np.isin(self._keys, passing), self._keys, -1)
+            self._filter = where, keys, len(passing)
         return self._filter[1:]
 
     @contextmanager
@@ -170,27 +168,23 @@ class Graph:
     def search(self, id_map: IdMap, query: Query) -> Neighbors:
         self.follow(id_map)
         embeddings, _, k, where, n_jobs = query
-        allowed, n_allowed = self._allowed(where)
-        if not (self.ef_search and n_allowed):
-            return id_map.search(embeddings, k, where, n_jobs)
+        keys, n_allowed = self._allowed(where)
         # The fewer nodes pass, the more must be seen to meet k of them.
-        dilution = len(self._keys) / n_allowed
-        n_asked = k if allowed is None else math.ceil((2 * k + 8) * dilution)
-        ef = max(n_asked, math.ceil(self.ef_search * max(1, k / 10) * dilution))
-        if n_allowed <= 16 * ef:
+        dilution = len(keys) / max(1, n_allowed)
+        n_asked = k if dilution == 1 else math.ceil((2 * k + 8) * dilution)
+        ef = self.ef_search and max(n_asked, math.ceil(self.ef_search * max(1, k / 10) * dilution))
+        if ef is None or n_allowed <= 16 * ef:
             return id_map.search(embeddings, k, where, n_jobs)
-        candidates = []
-        with self._threads(n_jobs) if len(embeddings) > 1 else nullcontext():
+        if len(embeddings) == 1:
+            found, is_full = id_map.rank(embeddings, self._nodes(embeddings, n_asked, ef), keys, k)
+            return found if is_full else id_map.search(embeddings, k, where, n_jobs)
+        found = Neighbors.none(len(embeddings), k)
+        with self._threads(n_jobs):
             for block in row_blocks(len(embeddings), BLOCK_ENTRIES // n_asked):
-                candidates += self._candidates(embeddings[block], k, n_asked, ef, allowed)
-        found, short = Neighbors.none(len(embeddings), k), []
-        for row, keys in enumerate(candidates):
-            if len(keys) == k:
-                found.put(row, id_map.measure(embeddings[row], keys))
-            else:
-                short.append(row)
-        if short:
-            found.put(short, id_map.search(embeddings[short], k, where, n_jobs))
+                nodes = self._nodes(embeddings[block], n_asked, ef)
+                found.put(block, id_map.rank(embeddings[block], nodes, keys, k)[0])
+        if (is_short := np.isinf(found.distances[:, -1])).any():
+            found.put(is_short, id_map.search(embeddings[is_short], k, where, n_jobs))
         return found
 
     def links(self) -> dict[str, Array]:

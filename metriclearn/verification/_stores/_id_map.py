@@ -1,6 +1,5 @@
 """An immutable map from embeddings in memory to their keys, ids and metadata."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metriclearn._kernels.candidates import rank_candidates
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array
+from metriclearn.distances._flat_index import read_only
 from metriclearn.distances._segments import Segment, search_segments
 from metriclearn.verification._metadata import Where
-from metriclearn.verification._stores._base import Neighbors, Rows, ranked
+from metriclearn.verification._stores._base import Neighbors, Rows
 
 
 def _hashes(ids: Array) -> Array:
@@ -81,8 +82,13 @@ class IdMap:
         return sum(part.segment.size for part in self.parts)
 
     @cached_property
-    def _first_keys(self) -> list[int]:
-        return [int(part.keys[0]) for part in self.parts]
+    def _blocks(self) -> Array:
+        """Describe the parts to ``rank_candidates``. The addresses live as long as this map."""
+        columns = [
+            (keys[0], segment.size, keys.ctypes.data, segment.space.ctypes.data)
+            for segment, keys, *_ in self.parts
+        ]
+        return np.array(columns, np.int64).reshape(-1, 4).T.copy()
 
     def plus(self, rows: Rows, keys: Array) -> "IdMap":
         parts = list(self.parts)
@@ -107,7 +113,7 @@ class IdMap:
 
     def without(self, keys: Array) -> "IdMap":
         """Drop these rows. Segments that lose some are copied, so no trace of them is kept."""
-        owners = set(np.searchsorted(self._first_keys, keys, side="right") - 1)
+        owners = set(np.searchsorted(self._blocks[0], keys, side="right") - 1)
         parts: list[_Part] = []
         for number, part in enumerate(self.parts):
             if number in owners:
@@ -138,19 +144,18 @@ class IdMap:
         found = [part.keys[part.rows_where(where)] for part in self.parts]
         return np.concatenate([np.empty(0, np.int64), *found])
 
-    def measure(self, embedding: Array, keys: list[int]) -> Neighbors:
-        """Rank a few rows by their exact distance to one embedding. The arrays have one axis."""
-        vectors, ids, metadata, first_keys = [], [], [], self._first_keys
-        for key in sorted(keys):
-            owner = bisect_right(first_keys, key) - 1
-            part = self.parts[owner]
-            row = key - first_keys[owner]
-            if row >= len(part.keys) or part.keys[row] != key:  # earlier rows were removed
-                row = int(part.keys.searchsorted(key))
-            vectors.append(part.segment.space[row])
-            ids.append(part.ids[row])
-            metadata.append(part.metadata[row])
-        return ranked(embedding, np.array(vectors)[:, :-1], ids, metadata)
+    def rank(self, embeddings: Array, nodes: Array, keys: Array, k: int) -> tuple[Neighbors, bool]:
+        """Find each query's k nearest among the rows ``keys[nodes[q]]``, and say if all have k."""
+        parts, like = self.parts, self.parts[0].segment.space
+        distances, places, is_full = rank_candidates(
+            read_only(embeddings), nodes, keys, self._blocks, like, k
+        )
+        ids, metadata = columns = np.empty((2, distances.size), object)
+        for number, (owner, row) in enumerate(places.reshape(-1, 2).tolist()):
+            part = parts[owner]
+            ids[number], metadata[number] = part.ids[row], part.metadata[row]
+        ids, metadata = columns.reshape(2, -1, k)
+        return Neighbors(ids, distances, metadata), is_full
 
     def search(self, embeddings: Array, k: int, where: Where, n_jobs: int | None) -> Neighbors:
         """Find the k nearest rows that pass the filter, exactly."""

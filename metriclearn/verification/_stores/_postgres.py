@@ -17,7 +17,6 @@ from metriclearn.verification._stores._base import (
     Rows,
     coarse,
     origin_for,
-    ranked,
 )
 from metriclearn.verification._stores._sql import (
     ROW_COLUMNS,
@@ -166,7 +165,9 @@ class PostgresStore(SqlStore):
             if not records:
                 return Neighbors.none(1, 0)
             rows, _ = decode_rows(sorted(records), width)
-            found = ranked(embedding, *rows).first(k)
+            distances = np.linalg.norm(rows.embeddings - embedding.astype(np.float64), axis=1)
+            order = distances.argsort(kind="stable")[:k]
+            found = Neighbors(rows.ids[order], distances[order], rows.metadata[order])
             slack = 2 * epsilon * float(np.linalg.norm(vector.astype(float))) + 1e-16
             if (
                 is_all
