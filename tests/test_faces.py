@@ -14,7 +14,6 @@ from PIL import Image, ImageOps
 from skimage.data import astronaut
 from sklearn.base import clone
 from sklearn.datasets import load_sample_image
-from sklearn.frozen import FrozenEstimator
 
 from metriclearn import FaceEncoder, Gallery, PairClassifier, load, save
 
@@ -95,15 +94,27 @@ def test_the_options_set_which_faces_count(encoder):
 
 
 @pytest.mark.filterwarnings("ignore:.*one face")
-def test_a_gallery_and_a_classifier_match_a_faceless_photo_with_nobody(encoder):
-    door = Gallery(encoder, threshold=0.5).enroll([HOPPER], "Hopper")
+def test_a_photo_without_one_face_is_infinitely_far_from_any(encoder, portraits):
+    apart, blank = np.linalg.norm(portraits[0] - portraits[1]), np.zeros((9, 9))
+    paired = encoder.paired_distances([HOPPER, blank], [COLLINS, blank])
+    assert_allclose(paired, [apart, np.inf], rtol=1e-5)
+    assert_array_equal(encoder.pairwise_distances([HOPPER, blank]), [[0, np.inf], [np.inf] * 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*one face")
+def test_a_gallery_and_a_classifier_match_a_faceless_photo_with_nobody(encoder, tmp_path):
+    store = f"sqlite:///{tmp_path}/door.db"
+    Gallery(encoder, store=store).enroll([HOPPER], "Hopper").close()
+    with pytest.raises(ValueError, match="again"):
+        Gallery(clone(encoder).set_params(mirror=False), store=store)
+    door = Gallery(clone(encoder).set_params(min_face_size=50), threshold=0.5, store=store)
     again = ImageOps.mirror(HOPPER)
     assert door.identify([again, COLLINS, NOBODY, BOTH]).tolist() == ["Hopper", None, None, None]
-    with pytest.raises(ValueError):  # noqa: PT011
+    with pytest.raises(ValueError, match="exactly one face"):
         door.enroll([NOBODY], "wall")
     assert len(door) == 1
     pairs = [(HOPPER, again), (HOPPER, COLLINS)]
-    verifier = PairClassifier(FrozenEstimator(encoder)).fit(pairs, [True, False])
+    verifier = PairClassifier(encoder).fit(pairs, [True, False])
     assert verifier.predict([pairs[0], (NOBODY, NOBODY)]).tolist() == [True, False]
 
 
@@ -138,6 +149,7 @@ def test_a_damaged_model_file_is_named(tmp_path):
         ({}, ["absent.jpg"], r"absent\.jpg"),
         ({}, [np.full((9, 9), np.nan)], "NaN"),
         ({"min_face_size": 1}, [], "min_face_size"),
+        ({"min_face_size": 20}, [Image.new("L", (4000, 3000))], "min_face_size to 28"),
         ({"on_failure": "ignore"}, [], "on_failure"),
     ],
 )

@@ -21,6 +21,8 @@ WINDOW, ALIGNED_SIDE = 80, 150
 # A close-up also offers far fewer windows in which to be wrong, so it can afford this one.
 CLOSE_UP_THRESHOLD = -0.5
 CLOSE_UP_ASPECT = 1.25
+# The most pixels in a photo once it is enlarged to find small faces.
+MAX_SEARCHED_PIXELS = 100_000_000
 
 
 def _resized(photo: Image.Image, scale: float, margin: int) -> Array:
@@ -71,13 +73,18 @@ class DlibModels:
 
     def find(self, photo: Image.Image, min_face_size: float, close_ups: bool) -> Array:
         """Return the left, top, right and bottom of each face."""
+        if min_face_size < (least := WINDOW * np.sqrt(np.prod(photo.size) / MAX_SEARCHED_PIXELS)):
+            raise ValueError(
+                f"A photo of {photo.width} × {photo.height} pixels is too large to search for "
+                f"faces of {min_face_size:g} pixels. Raise min_face_size to {np.ceil(least):g}."
+            )
         boxes = self._search(photo, WINDOW / min_face_size, 0.0)
         short, long = sorted(photo.size)
         if close_ups and not len(boxes) and max(min_face_size, long / CLOSE_UP_ASPECT) <= short:
             return self._search(photo, WINDOW / short, CLOSE_UP_THRESHOLD)
         return boxes
 
-    def embed(self, photo: Image.Image, box: Array) -> Array:
+    def embed(self, photo: Image.Image, box: Array, mirror: bool) -> Array:
         """Level the face in a box by its eyes and nose, and run the network on it."""
         side = box[2] - box[0]
         around = (box + side * np.array([-1, -1, 1, 1])).round().clip(0, photo.size * 2)
@@ -85,5 +92,7 @@ class DlibModels:
         pixels = _resized(photo.crop(tuple(around)), scale, margin)
         corners = (box - np.tile(around[:2], 2)) * scale + margin
         landmarks = self._landmarks(pixels, dlib.rectangle(*map(round, corners)))
+        aligned = dlib.get_face_chip(pixels, landmarks, ALIGNED_SIDE)
+        views = [aligned, aligned[:, ::-1].copy()] if mirror else [aligned]
         with self._lock:
-            return np.array(self._network.compute_face_descriptor(pixels, landmarks))
+            return np.mean([self._network.compute_face_descriptor(view) for view in views], axis=0)

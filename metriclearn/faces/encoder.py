@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
+from metriclearn import distances
 from metriclearn._images import channels_first, decode, is_file_or_pil, list_images, nominal_range
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_flag, check_number, check_option, unwrap
-from metriclearn.base import estimator_parameters
+from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.faces._dlib_models import DlibModels
 
 
@@ -46,12 +46,13 @@ def _decode_photo(sample: Any, row: int) -> Image.Image:
 
 
 @estimator_parameters
-class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class FaceEncoder(MetricLearner):
     """A face encoder finds the face in each photo, aligns it, and embeds it in 128 numbers.
 
     It runs dlib's pretrained models, so it needs no fit, but it needs the extra ``faces``. A photo
     with no face or with several gets a row of NaN, which a :class:`~metriclearn.Gallery` or a
-    :class:`~metriclearn.PairClassifier` matches with nobody. See :doc:`/faces`.
+    :class:`~metriclearn.PairClassifier` matches with nobody, and its distance to any photo is
+    infinite. See :doc:`/faces`.
 
     Parameters
     ----------
@@ -66,6 +67,9 @@ class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     close_ups : bool, default=True
         Whether a nearly square photo in which no face is found is searched again, less strictly,
         for one that fills it. Tight crops need this.
+    mirror : bool, default=True
+        Whether the embedding is the mean over the face and its mirror image. That makes fewer
+        errors, and runs the network twice.
     on_failure : {"warn", "raise"}, default="warn"
         Whether a photo with no face or with several gives a warning and a row of NaN, or a
         ValueError. Both name the photo.
@@ -74,7 +78,7 @@ class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     ----------
     checksums_ : dict of str
         The SHA-256 of each model file, once they are read. A stored gallery accepts any encoder
-        with the same files.
+        with the same files and the same ``mirror``.
 
     References
     ----------
@@ -101,6 +105,7 @@ class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     _: KW_ONLY
     min_face_size: float | None = None
     close_ups: bool = True
+    mirror: bool = True
     on_failure: str = "warn"
 
     def _models(self) -> DlibModels:
@@ -108,6 +113,7 @@ class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         if self.min_face_size is not None:
             check_number("min_face_size", self.min_face_size, low=20, allow_low=True)
         check_flag("close_ups", self.close_ups)
+        check_flag("mirror", self.mirror)
         check_option("on_failure", self.on_failure, ("warn", "raise"))
         if getattr(self, "_loaded", (None,))[0] != (folder := os.fspath(self.model_folder)):
             self._loaded = folder, DlibModels.from_folder(folder)
@@ -169,11 +175,14 @@ class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         ndarray of shape (n_photos, 128)
             The embeddings, in float32. A photo without exactly one face has a row of NaN.
         """
+        return self._embed(X)
+
+    def _embed(self, X: SamplesLike) -> Array:
         models, samples, failures = self._models(), _as_photos(X), []
         embeddings = np.full((len(samples), self._n_features_out), np.nan, np.float32)
         for row, sample in enumerate(samples):
             if len(boxes := self._find(photo := _decode_photo(sample, row))) == 1:
-                embeddings[row] = models.embed(photo, boxes[0])
+                embeddings[row] = models.embed(photo, boxes[0], self.mirror)
                 continue
             name = f" ({sample})" if isinstance(sample, str | os.PathLike) else ""
             found = f"{len(boxes)} faces" if len(boxes) else "no face"
@@ -184,12 +193,23 @@ class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
             warnings.warn(
                 f"{len(failures)} of {len(samples)} photos get a row of NaN for want of exactly "
                 f"one face: {', '.join(failures[:5])}{', ...' * (len(failures) > 5)}.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return embeddings
 
+    def paired_distances(self, A: SamplesLike, B: SamplesLike) -> Array:
+        first, second = self._embed(A), self._embed(B)
+        found = distances.paired_distances(np.nan_to_num(first), np.nan_to_num(second))
+        return np.where(np.isnan(first[:, 0] + second[:, 0]), np.inf, found)
+
+    def pairwise_distances(self, A: SamplesLike, B: SamplesLike | None = None) -> Array:
+        first = self._embed(A)
+        second = first if B is None else self._embed(B)
+        found = distances.pairwise_distances(np.nan_to_num(first), np.nan_to_num(second))
+        return np.where(np.isnan(first[:, :1] + second[:, 0]), np.inf, found)
+
     def _defining_values(self) -> Any:
-        return self._models().checksums
+        return self._models().checksums, self.mirror
 
     def _export_state(
         self, parameters: dict[str, Any], state: dict[str, Any]
@@ -207,6 +227,6 @@ class FaceEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.requires_fit = tags.input_tags.two_d_array = False
+        tags.requires_fit = tags.target_tags.required = tags.input_tags.two_d_array = False
         tags.input_tags.three_d_array = tags.input_tags.string = True
         return tags
