@@ -36,7 +36,7 @@ BOTH = pasted(HOPPER, COLLINS)
 
 @pytest.fixture(scope="module")
 def encoder():
-    return FaceEncoder(MODELS).fit()
+    return FaceEncoder(MODELS, mirror=False).fit()
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,12 @@ def test_a_face_is_found_and_aligned_wherever_it_is(encoder, portraits):
     assert to_hopper.max() < 0.45
     assert to_collins.min() > 0.6
     assert_allclose(encoder.detect([pasted(HOPPER)])[0], [box + np.array([20, 30] * 2)], atol=12)
+
+
+def test_the_mirror_image_brings_a_flipped_photo_closer(encoder, portraits):
+    flipped = [ImageOps.mirror(HOPPER)]
+    (averaged,) = clone(encoder).set_params(mirror=True).paired_distances([HOPPER], flipped)
+    assert averaged < 0.8 * np.linalg.norm(encoder.transform(flipped) - portraits[0])
 
 
 def test_every_container_gives_the_same_embedding(encoder, portraits, tmp_path):
@@ -106,7 +112,7 @@ def test_a_gallery_and_a_classifier_match_a_faceless_photo_with_nobody(encoder, 
     store = f"sqlite:///{tmp_path}/door.db"
     Gallery(encoder, store=store).enroll([HOPPER], "Hopper").close()
     with pytest.raises(ValueError, match="again"):
-        Gallery(clone(encoder).set_params(mirror=False), store=store)
+        Gallery(clone(encoder).set_params(mirror=True), store=store)
     door = Gallery(clone(encoder).set_params(min_face_size=50), threshold=0.5, store=store)
     again = ImageOps.mirror(HOPPER)
     assert door.identify([again, COLLINS, NOBODY, BOTH]).tolist() == ["Hopper", None, None, None]
@@ -120,7 +126,7 @@ def test_a_gallery_and_a_classifier_match_a_faceless_photo_with_nobody(encoder, 
 
 def test_a_saved_encoder_needs_no_folder(portraits, tmp_path):
     folder = shutil.copytree(MODELS, tmp_path / "models", ignore=shutil.ignore_patterns("*68*"))
-    door = Gallery(FaceEncoder(folder), threshold=0.5).enroll([HOPPER], "Hopper")
+    door = Gallery(FaceEncoder(folder, mirror=False), threshold=0.5).enroll([HOPPER], "Hopper")
     save(door, tmp_path / "door")
     shutil.rmtree(folder)
     loaded = load(tmp_path / "door")

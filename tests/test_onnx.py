@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import product
 
 import numpy as np
 import onnx
@@ -22,12 +23,15 @@ from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import FeatureUnion, make_pipeline
+from transformers import AutoTokenizer
 
 import metriclearn as ml
 from metriclearn import LFDA, compat, export_onnx
 from metriclearn.deep import Augmentation
 from tests.saved_models import FRAME, TEXTS, TINY, X, Y
 from tests.support import LEARNERS, build, make_images, seeds
+from tests.test_pretrained import LABELS, TEXT, checkpoint
+from tests.test_pretrained import TEXTS as SENTENCES
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,7 @@ def assert_agree(graph, transform, X, tolerance=1e-5):
         assert_allclose(graph(batch), expected, atol=tolerance * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("kind", [*LEARNERS, compat.LFDA])
+@pytest.mark.parametrize("kind", [*LEARNERS, ml.RFM, compat.LFDA])
 def test_every_linear_learner(kind, path):
     model = (build(kind) if kind in LEARNERS else kind()).fit(X, Y)
     assert_agree(exported(model, path), model.transform, X)
@@ -67,12 +71,31 @@ def test_float64_keeps_the_differences_at_any_offset(path, seed, center, offset,
     assert np.abs(found - expected).max() < 1e-5 * np.ptp(expected)
 
 
-@pytest.mark.parametrize("first", [None, preprocessing.StandardScaler()])
+@pytest.mark.parametrize(
+    "first",
+    [
+        None,
+        preprocessing.StandardScaler(),
+        preprocessing.RobustScaler(),
+        preprocessing.MinMaxScaler(),
+    ],
+)
 def test_float32_warns_of_timestamps_and_loses_no_more_than_their_rounding(path, first):
     rows = (X * [1e4, 1, 1, 1] + [1.7e9, 0, 0, 0]).astype(np.float32).astype(float)
     model = make_pipeline(first, LFDA(center=True)).fit(rows, Y)
     with pytest.warns(UserWarning, match="Column 0 .* multiples of 128"):
         assert_agree(exported(model, path), model.transform, rows)
+
+
+@pytest.mark.parametrize("kind", ["StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler"])
+def test_scalers_agree_under_any_options_beyond_the_fitted_range(path, kind):
+    scaler, rows = getattr(preprocessing, kind)(), np.c_[X, np.full(len(X), 7)]
+    flags = [name for name, value in scaler.get_params().items() if isinstance(value, bool)]
+    if kind == "MinMaxScaler":
+        scaler.set_params(feature_range=(2, 5))
+    for values in product([False, True], repeat=len(flags)):
+        scaler.set_params(**dict(zip(flags, values, strict=True)) | {"copy": True}).fit(rows)
+        assert_agree(exported(scaler, path), scaler.transform, 3 * rows - 1)
 
 
 PIPELINES = {
@@ -151,16 +174,41 @@ def test_a_sequence_network_takes_tokens_of_any_length(path):
         assert_allclose(graph(padded), model.transform(texts), atol=1e-5)
 
 
+def test_a_pretrained_text_model_takes_padded_token_ids(path, tmp_path):
+    folder = checkpoint(tmp_path, "bert", TEXT | {"initializer_range": 0.5})
+    model = ml.Siamese(ml.Pretrained(folder), **TINY).fit(SENTENCES, LABELS)
+    batch = AutoTokenizer.from_pretrained(folder)(SENTENCES, padding=True, return_tensors="np")
+    tokens = np.where(batch["attention_mask"], batch["input_ids"], -1)
+    assert_allclose(exported(model, path)(tokens), model.transform(SENTENCES), atol=1e-4)
+
+
 class Doubled(LFDA):
     def transform(self, X):
         return 2 * super().transform(X)
 
 
+def test_a_table_model_is_refused_but_its_learner_takes_encoded_rows(path):
+    model = ml.MetricClassifier(n_steps=1, n_folds=2).fit(FRAME, Y)
+    with pytest.raises(TypeError, match=r"model\.learner_"):
+        export_onnx(model, path)
+    found = exported(model.learner_, path)(model.encoder_.transform(FRAME))
+    assert_allclose(found, model.transform(FRAME), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Column 0")
 @pytest.mark.parametrize(
     ("make", "options", "error", "message"),
     [
         (LFDA, {}, NotFittedError, "not fitted"),
-        (lambda: Doubled().fit(X, Y), {"example": X}, ValueError, "differs from the model"),
+        (lambda: Doubled().fit(X, Y), {}, TypeError, "transform of its own"),
+        (
+            lambda: LFDA().fit(X + 1e6, Y),
+            {"example": X + 1e6},
+            ValueError,
+            "differs from the model",
+        ),
+        (lambda: ml.TableEncoder().fit(FRAME), {}, TypeError, "encoded rows"),
+        (lambda: ml.FaceEncoder("models"), {}, TypeError, "dlib"),
         (lambda: LFDA().fit(X, Y), {"example": X[0]}, ValueError, "batch of numeric"),
         (lambda: LFDA().fit(X, Y), {"example": X[:, :2]}, ValueError, "features"),
         (lambda: LFDA().fit(X, Y), {"domain": "b"}, ValueError, "domain"),

@@ -8,17 +8,28 @@ from onnx import ModelProto
 from sklearn.base import is_classifier, is_regressor
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import FeatureUnion
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MaxAbsScaler,
+    MinMaxScaler,
+    RobustScaler,
+    StandardScaler,
+)
 from sklearn.utils.validation import check_is_fitted
 
 from metriclearn._optional import require
 from metriclearn._typing import Array
 from metriclearn._validation import check_option
-from metriclearn.base import LinearLearner
+from metriclearn.base import LinearLearner, MetricLearner
 from metriclearn.export._graph import OPSET, Graph
 from metriclearn.retrieval import RetrievalAdapter
 from metriclearn.retrieval._maps import project
+from metriclearn.tables import TableEncoder
+from metriclearn.tables._base import MetricPredictor
 from metriclearn.verification._models import steps_of
+
+Scaler = StandardScaler | RobustScaler | MinMaxScaler | MaxAbsScaler
+_CONVERTED_HERE = MetricLearner | Scaler | ColumnTransformer | FeatureUnion | FunctionTransformer
 
 
 def _domains_of(step: Any) -> tuple[str, ...]:
@@ -29,6 +40,27 @@ def _domains_of(step: Any) -> tuple[str, ...]:
 
 def _adapter_map(adapter: RetrievalAdapter, domain: str | None) -> Array | None:
     return adapter.document_components_ if domain == "documents" else adapter.query_components_
+
+
+def _check_exportable(step: Any) -> None:
+    """Refuse a step whose output comes from Python code that no graph here reproduces."""
+    name = type(step).__name__
+    if not (hasattr(step, "transform") or isinstance(step, RetrievalAdapter)):
+        raise TypeError(
+            f"{name} has no transform to export. Export the learner, as in pipeline[:-1], "
+            "gallery.model or classifier.learner_, and search its embeddings in an index."
+        )
+    if isinstance(step, TableEncoder | MetricPredictor):
+        raise TypeError(
+            f"{name} has no ONNX form, because pandas reads its columns. Export what follows the "
+            "TableEncoder, such as pipeline[1:] or model.learner_, and feed it encoded rows."
+        )
+    if name == "FaceEncoder":  # importing it needs dlib
+        raise TypeError("FaceEncoder has no ONNX form, because dlib runs its models.")
+    author = getattr(getattr(step, "transform", step), "__module__", "")
+    if isinstance(step, _CONVERTED_HERE) and not author.startswith(("metriclearn.", "sklearn.")):
+        raise TypeError(f"{name} has no ONNX form, because it has a transform of its own.")
+    check_is_fitted(step)
 
 
 def reference_output(model: Any, X: Any, domain: str | None) -> Any:
@@ -63,12 +95,7 @@ class Converter:
 
     def _add(self, step: Any, X: str) -> str:
         name = type(step).__name__
-        if not (hasattr(step, "transform") or isinstance(step, RetrievalAdapter)):
-            raise TypeError(
-                f"{name} has no transform to export. Export the learner, as in pipeline[:-1], "
-                "gallery.model or classifier.learner_, and search its embeddings in an index."
-            )
-        check_is_fitted(step)
+        _check_exportable(step)
         if hasattr(step, "_towers"):
             return self._network(step, X)
         is_compat = type(step).__module__.startswith("metriclearn.compat")
@@ -85,8 +112,8 @@ class Converter:
             return self._side_by_side(step, X)
         if isinstance(step, FunctionTransformer) and step.func is None:
             return self._graph.apply("Identity", X)
-        if isinstance(step, StandardScaler) and step.with_mean and step.with_std:
-            return self._standardised(X, step.mean_, 1 / step.scale_, step.var_ > 0)
+        if isinstance(step, Scaler):
+            return self._scaler(step, X)
         return self._foreign(step, X)
 
     def _warn_of_rounding(self, means: Array, deviations: Array) -> None:
@@ -110,6 +137,26 @@ class Converter:
     def _standardised(self, X: str, means: Array, factors: Array, varies: Array) -> str:
         self._warn_of_rounding(means, varies / np.where(varies, factors, 1))
         return self._graph.apply("Mul", self._centred(X, means), factors.astype(self._dtype))
+
+    def _scaler(self, step: Any, X: str) -> str:
+        """Scale here, since skl2onnx loses digits at a large offset and may not clip."""
+        ones = np.ones(step.n_features_in_)
+        origins, factors, low, high = 0 * ones, ones, -1, 1
+        if isinstance(step, MinMaxScaler):
+            origins, factors, (low, high) = step.data_min_, step.scale_, step.feature_range
+        elif step.scale_ is not None:
+            factors = 1 / step.scale_
+        if getattr(step, "with_mean", False):
+            origins = step.mean_
+        elif getattr(step, "with_centering", False):
+            origins = step.center_
+        # A constant column has the factor 1.
+        X = self._standardised(X, origins, factors, factors != 1)
+        if isinstance(step, MinMaxScaler):
+            X = self._graph.apply("Add", X, np.array(low, self._dtype))
+        if getattr(step, "clip", False):
+            X = self._graph.apply("Clip", X, *(np.array(end, self._dtype) for end in (low, high)))
+        return X
 
     def _linear(self, step: Any, X: str) -> str:
         weights = step.components_.T
@@ -155,6 +202,8 @@ class Converter:
             converted = to_onnx(step, probe, target_opset=OPSET)
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
+            if "Unable to find" in reason:
+                reason = "skl2onnx has no converter for it."
             raise TypeError(f"Cannot export the {type(step).__name__}: {reason:.200}") from error
         # Where a converter gives both, as for KMeans, the last output is that of transform.
         del converted.graph.output[:-1]
