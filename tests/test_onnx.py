@@ -141,7 +141,7 @@ def test_numbered_categories_are_encoded_in_the_graph(path):
 @pytest.mark.parametrize("side", ["both", "query"])
 def test_both_sides_of_an_adapter(side, path):
     pairs = np.column_stack([np.arange(24)] * 2)
-    model = ml.RetrievalAdapter(side=side, alpha=0.1, shift=0, max_iter=20)
+    model = ml.RetrievalAdapter(side=side, alpha=0.1, shift=0)
     model.fit(X[:, ::-1], X, pairs)
     rows = np.vstack([X, np.zeros(4)])
     assert np.abs(model.transform_queries(rows) - model.transform_documents(rows)).max() > 0.01

@@ -2,9 +2,11 @@
 
 import pickle
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import approx_fprime
 from scipy.special import log_softmax
 from sklearn.base import clone
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
 
@@ -191,7 +193,7 @@ def test_the_gradient_is_that_of_the_cross_entropy(side):
 
 
 @settings(max_examples=4)
-@given(st.sampled_from([2.0**-60, 2.0**40]), st.permutations(range(200)))
+@given(st.sampled_from([2.0**-40, 2.0**40]), st.permutations(range(200)))
 def test_units_and_the_order_of_the_pairs_do_not_matter(scale, order):
     adapter = RetrievalAdapter().fit(QUERIES * scale, DOCUMENTS * scale, PAIRS[order])
     assert_array_equal(adapter.search(QUERIES * scale)[0], fitted().search(QUERIES)[0])
@@ -203,6 +205,40 @@ def test_containers_give_one_model_which_later_edits_do_not_reach():
     documents[:] = 0
     assert_array_equal(adapter.search(pd.DataFrame(QUERIES)), fitted().search(QUERIES))
     assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda X: pd.Series(list(X)),
+        lambda X: pl.Series(X.tolist()),
+        partial(pd.DataFrame, dtype="Float64"),
+    ],
+)
+def test_embeddings_may_be_a_column_of_vectors_or_nullable(topics, form):
+    adapter, queries, _, _ = topics
+    assert_array_equal(adapter.search(form(queries)), adapter.search(queries))
+    assert adapter.search([], 3)[0].shape == (0, 3)
+
+
+def test_each_side_keeps_its_column_names(tmp_path):
+    queries, documents = pd.DataFrame(QUERIES).add_prefix("q"), pl.DataFrame(DOCUMENTS)
+    save(fitted(queries, documents), tmp_path / "adapter")
+    adapter = load(tmp_path / "adapter")
+    assert_array_equal(adapter.search(queries), adapter.search(QUERIES))
+    with pytest.raises(ValueError, match="columns of the queries must be those of the fit"):
+        adapter.search(queries.iloc[:, ::-1])
+    with pytest.raises(ValueError, match="columns of the documents must be those of the fit"):
+        adapter.transform_documents(documents[:, ::-1])
+    adapter.fit(queries, pd.DataFrame(DOCUMENTS, columns=queries.columns), PAIRS[:99])
+    assert list(adapter.feature_names_in_) == list(queries)
+    assert not hasattr(adapter.fit(QUERIES, DOCUMENTS, PAIRS[:99]), "feature_names_in_")
+
+
+def test_it_warns_if_it_was_still_improving_at_max_iter(topics):
+    with pytest.warns(ConvergenceWarning, match="still improving at max_iter=4"):
+        assert not fitted(QUERIES[:, ::-1], max_iter=4).converged_
+    assert topics[0].converged_
 
 
 def test_a_large_memmap_is_not_copied_and_is_scored_whole(tmp_path, monkeypatch):
@@ -299,6 +335,14 @@ def test_saving_and_pickling_keep_the_answers(topics, tmp_path):
         ({}, {"queries": OFFERS}, "need an encoder"),
         ({}, {"documents": DOCUMENTS[:, :5]}, "16 features, but the corpus has 5"),
         ({}, {"documents": np.where(ROWS[:, None] == 9, np.nan, DOCUMENTS)}, "Row 9 of documents"),
+        ({}, {"documents": 1e30 * DOCUMENTS}, "Rescale the embeddings"),
+        ({}, {"queries": 1e-30 * QUERIES}, "Rescale the embeddings"),
+        ({}, {"queries": pd.Series([[1.0], [1.0, 2.0]])}, "a row for each embedding"),
+        (
+            {"encoder": HashingVectorizer(n_features=2**30)},
+            {"queries": OFFERS, "documents": LISTINGS},
+            "past the limit",
+        ),
         ({}, {"pairs": [[0, 0], [0, 1]]}, "two different queries"),
         ({}, {"pairs": [[0, 0], [1, 400]]}, "out of range"),
         ({}, {"queries": np.eye(2, 5000), "documents": np.eye(2, 5000)}, "past the limit"),

@@ -1,6 +1,7 @@
 """Scores of the rankings that queries give a corpus, judged by their known matches."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from metriclearn._validation import check_complete, check_count
 # A block of queries is scored against the whole corpus at once, in at most 512 MB of float32.
 MOST_SCORES = 2**27
 MOST_QUERIES = 128
+# The products of entries within this factor of 1 neither overflow nor vanish in float32.
+WIDEST_SCALE = 1e15
 
 
 def document_blocks(documents: Array) -> list[slice]:
@@ -32,16 +35,26 @@ def read_embeddings(name: str, embeddings: Any) -> Array:
     if sparse.issparse(embeddings):
         raise ValueError(f"{name} must be dense. Reduce a sparse matrix with TruncatedSVD.")
     rows = np.asarray(check_complete(embeddings, name))
+    if rows.dtype == object:  # a column of vectors, or a frame of nullable numbers
+        with suppress(TypeError, ValueError):
+            rows = np.array(rows.tolist(), np.float64)
     if rows.ndim != 2 or rows.shape[1] == 0 or rows.dtype.kind not in "biuf":
         raise ValueError(
             f"{name} must be numbers of shape (n_rows, n_features), with a row for each "
             f"embedding, but they have the shape {rows.shape} and the type {rows.dtype}."
         )
+    largest = 0.0
     for block in document_blocks(rows):
-        if not (is_finite := np.isfinite(rows[block]).all(axis=1)).all():
-            raise ValueError(
-                f"Row {block.start + is_finite.argmin()} of {name} contains NaN or infinity."
-            )
+        extremes = np.array([rows[block].min(), rows[block].max()], np.float64)
+        if not np.isfinite(extremes).all():
+            row = block.start + np.isfinite(rows[block]).all(axis=1).argmin()
+            raise ValueError(f"Row {row} of {name} contains NaN or infinity.")
+        largest = max(largest, *abs(extremes))
+    if largest and not 1 / WIDEST_SCALE <= largest <= WIDEST_SCALE:
+        raise ValueError(
+            f"The largest entry of {name} is {largest:.3g}, and inner products need it between "
+            f"{1 / WIDEST_SCALE:g} and {WIDEST_SCALE:g}. Rescale the embeddings."
+        )
     return rows
 
 

@@ -9,6 +9,31 @@ from metriclearn._linalg import dense
 from metriclearn._typing import Array
 from metriclearn.metrics._corpus import queries_of, read_embeddings, read_matches
 
+# The fit holds a few dozen square matrices of this side.
+MOST_FEATURES = 4096
+
+
+def check_n_features(n_features: int) -> None:
+    if n_features > MOST_FEATURES:
+        raise ValueError(
+            f"The embeddings have {n_features:,} features, past the limit of "
+            f"{MOST_FEATURES:,}. Reduce them first, with PCA or TruncatedSVD."
+        )
+
+
+def column_names(samples: Any) -> list[str]:
+    """Return a frame's column names if they are all strings, and otherwise none."""
+    names = list(getattr(samples, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) else []
+
+
+def check_columns(name: str, samples: Any, expected: list[str]) -> None:
+    if expected and column_names(samples) not in ([], expected):
+        raise ValueError(
+            f"The columns of the {name} must be those of the fit, in the same order: "
+            f"{expected!r:.200}."
+        )
+
 
 def read_texts(name: str, samples: Any) -> list[str]:
     if isinstance(samples, str | bytes | dict | set) or getattr(samples, "ndim", 1) != 1:
@@ -39,7 +64,9 @@ def read_vectors(name: str, samples: Any) -> Array:
 def encode(encoder: Any, name: str, texts: list[str]) -> Array:
     """Embed "queries" or "documents", by the encoder's own method for them if it has one."""
     transform = getattr(encoder, f"transform_{name}", encoder.transform)
-    return read_embeddings(f"the encoded {name}", dense(transform(texts)))
+    if sparse.issparse(encoded := transform(texts)):
+        check_n_features(encoded.shape[1])
+    return read_embeddings(f"the encoded {name}", dense(encoded))
 
 
 def merge_queries(keys: Array, matches: sparse.csr_array) -> tuple[Array, sparse.csr_array]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import BaseEstimator, clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from metriclearn._linalg import content_keys
@@ -24,7 +25,15 @@ from metriclearn._validation import (
 from metriclearn.base import estimator_parameters
 from metriclearn.metrics._corpus import query_blocks, ranking_scores, read_matches, read_rows
 from metriclearn.retrieval._corpus import Corpus, highest
-from metriclearn.retrieval._inputs import encode, merge_queries, read_texts, read_vectors
+from metriclearn.retrieval._inputs import (
+    check_columns,
+    check_n_features,
+    column_names,
+    encode,
+    merge_queries,
+    read_texts,
+    read_vectors,
+)
 from metriclearn.retrieval._lexical import LexicalIndex
 from metriclearn.retrieval._maps import Maps, Shifts, project
 from metriclearn.retrieval._selection import (
@@ -35,9 +44,6 @@ from metriclearn.retrieval._selection import (
     Validation,
 )
 from metriclearn.retrieval._training import Trainer
-
-# The fit holds a few dozen square matrices of this side.
-MOST_FEATURES = 4096
 
 
 @estimator_parameters
@@ -100,6 +106,8 @@ class RetrievalAdapter(BaseEstimator):
         The value of ``lexical_weight`` in use.
     n_iter_ : int
         The number of training steps.
+    converged_ : bool
+        False, with a warning, if the held-out queries were still gaining at ``max_iter``.
     documents_ : ndarray of shape (n_documents, n_features)
         The raw embeddings of the corpus, for ``search``. They are a copy, unless they came as a
         memmap or a read-only array.
@@ -107,6 +115,9 @@ class RetrievalAdapter(BaseEstimator):
         The fitted encoder.
     n_features_in_ : int
         The length of the raw embeddings.
+    feature_names_in_ : ndarray of str
+        The column names, if the queries and the documents came as data frames with the same ones.
+        In any case, a later frame must have the columns that its side had in the fit.
 
     References
     ----------
@@ -136,7 +147,8 @@ class RetrievalAdapter(BaseEstimator):
     _stored = (
         *("query_components_", "document_components_", "shifted_rows_", "shift_vectors_"),
         *("adapted_", "alpha_", "shift_", "lexical_weight_", "n_iter_", "validation_scores_"),
-        *("documents_", "encoder_", "n_features_in_", "_lexical"),
+        *("documents_", "encoder_", "n_features_in_", "feature_names_in_?", "converged_"),
+        *("_columns", "_lexical"),
     )
     _transient = ("_corpus",)
 
@@ -183,11 +195,7 @@ class RetrievalAdapter(BaseEstimator):
     def _check_sizes(self, queries: Array) -> None:
         n_features = self.n_features_in_
         self._check_width("queries", queries)
-        if n_features > MOST_FEATURES:
-            raise ValueError(
-                f"The embeddings have {n_features:,} features, past the limit of "
-                f"{MOST_FEATURES:,}. Reduce them first, with PCA or TruncatedSVD."
-            )
+        check_n_features(n_features)
         if (self.n_components or 0) > n_features:
             raise ValueError(f"n_components={self.n_components} exceeds the {n_features} features.")
         if self.side == "query" and self.n_components not in (None, n_features):
@@ -229,6 +237,7 @@ class RetrievalAdapter(BaseEstimator):
         generator = make_generator(self.random_state)
         with unchanged_on_error(self):
             self._lexical: LexicalIndex | None = None
+            self._keep_columns(queries, documents)
             if self.encoder is None:
                 asked, matches = self._read_embeddings(queries, documents, pairs, relevance)
                 texts: list[str] = []
@@ -247,7 +256,19 @@ class RetrievalAdapter(BaseEstimator):
                 self.lexical_weight_, self.validation_scores_["search"] = choice
                 self._lexical = self._lexical if self.lexical_weight_ else None
             self._refit(trainer, setting, asked, matches)
+        if not self.converged_:
+            warnings.warn(
+                f"RetrievalAdapter was still improving at max_iter={self.max_iter}. Raise it.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
         return self
+
+    def _keep_columns(self, queries: Any, documents: Any) -> None:
+        self._columns = {"queries": column_names(queries), "documents": column_names(documents)}
+        self.__dict__.pop("feature_names_in_", None)
+        if (names := self._columns["queries"]) and names == self._columns["documents"]:
+            self.feature_names_in_ = np.array(names, object)
 
     def _read_embeddings(
         self, queries: Any, documents: Any, pairs: ArrayLike, relevance: ArrayLike | None
@@ -283,7 +304,9 @@ class RetrievalAdapter(BaseEstimator):
     def _validate(self, validation: Validation, shifts: tuple[float, ...]) -> Setting | None:
         """Return the setting to use, or None for the raw embedding."""
         alpha = None if self.alpha == "auto" else float(self.alpha)
-        setting: Setting | None = validation.choose(alpha, shifts, self.max_iter)
+        chosen = validation.choose(alpha, shifts, self.max_iter)
+        self.converged_ = chosen.n_iter < self.max_iter
+        setting: Setting | None = chosen
         before, after = validation.scores(None), validation.scores(setting)
         is_shortened = (self.n_components or math.inf) < self.n_features_in_
         fallback = Setting() if is_shortened else None
@@ -320,10 +343,13 @@ class RetrievalAdapter(BaseEstimator):
         """Return the raw embeddings of "queries" or "documents", and their texts if any."""
         check_is_fitted(self)
         texts: list[str] = [] if self.encoder_ is None else read_texts(name, samples)
-        if self.encoder_ is None:
+        if not texts and (self.encoder_ is not None or (type(samples) is list and not samples)):
+            embeddings = self.documents_[:0]
+        elif self.encoder_ is None:
+            check_columns(name, samples, self._columns[name])
             embeddings = read_vectors(name, samples)
         else:
-            embeddings = encode(self.encoder_, name, texts) if texts else self.documents_[:0]
+            embeddings = encode(self.encoder_, name, texts)
         self._check_width(name, embeddings)
         return embeddings, texts
 
