@@ -94,10 +94,10 @@ def test_ctrl_c_ends_a_fit_and_leaves_no_thread():
         import signal, threading
         import numpy as np
         from metriclearn import LMNN
-        from metriclearn.distances._flat_index import FlatIndex
+        from metriclearn.distances._tree_index import TreeIndex
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        calls, search = [], FlatIndex.search
+        calls, search = [], TreeIndex.search
 
         def interrupting(*arguments):
             calls.append(None)
@@ -105,7 +105,7 @@ def test_ctrl_c_ends_a_fit_and_leaves_no_thread():
                 signal.raise_signal(signal.SIGINT)
             return search(*arguments)
 
-        FlatIndex.search = interrupting
+        TreeIndex.search = interrupting
         model = LMNN(n_jobs=2, verbose=True)
         try:
             model.fit(np.random.default_rng(0).normal(size=(50_000, 20)), np.arange(50_000) % 2)

@@ -17,6 +17,12 @@ from metriclearn._typing import Array
 LANES = 64
 
 
+def broadcast(builder: Any, value: Any, width: int = LANES) -> Any:
+    """Emit a vector that holds one value in every lane."""
+    one = builder.insert_element(ir.VectorType(value.type, width)(None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), width)(None))
+
+
 @intrinsic
 def _lanes_above(_: Any, scores: Any, row: Any, start: Any, bar: Any) -> Any:
     """Return a mask whose bit b is set if ``scores[row, start + b] > bar``.
@@ -29,15 +35,14 @@ def _lanes_above(_: Any, scores: Any, row: Any, start: Any, bar: Any) -> Any:
         first = cgutils.get_item_pointer(context, builder, scores, array, arguments[1:3])
         vector = ir.VectorType(context.get_value_type(scores.dtype), LANES)
         values = builder.load(builder.bitcast(first, vector.as_pointer()), align=4)
-        one_bar = builder.insert_element(vector(None), arguments[3], ir.IntType(32)(0))
-        bars = builder.shuffle_vector(one_bar, one_bar, ir.VectorType(ir.IntType(32), LANES)(None))
+        bars = broadcast(builder, arguments[3])
         return builder.bitcast(builder.fcmp_ordered(">", values, bars), ir.IntType(LANES))
 
     return types.int64(scores, types.intp, types.intp, scores.dtype), emit
 
 
 @intrinsic
-def _lowest_lane(_: Any, lanes: Any) -> Any:
+def lowest_lane(_: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(1))
 
@@ -45,7 +50,7 @@ def _lowest_lane(_: Any, lanes: Any) -> Any:
 
 
 @inlined
-def _squared_distance(A: Array, a: int, B: Array, b: int) -> float:
+def squared_distance(A: Array, a: int, B: Array, b: int) -> float:
     total = 0.0
     for column in range(A.shape[1]):
         difference = np.float64(A[a, column]) - np.float64(B[b, column])
@@ -54,38 +59,49 @@ def _squared_distance(A: Array, a: int, B: Array, b: int) -> float:
 
 
 @inlined
-def _push(found: Array, distances: Array, row: int, slot: int, index: int, value: float) -> None:
-    """Add to a max-heap. Indices arrive in rising order, so the newcomer wins a tie."""
-    while slot > 0:
-        parent = (slot - 1) >> 1
-        if distances[row, parent] > value:
-            break
-        found[row, slot] = found[row, parent]
-        distances[row, slot] = distances[row, parent]
-        slot = parent
-    found[row, slot] = index
-    distances[row, slot] = value
+def _is_farther(value: float, index: int, other_value: float, other_index: int) -> bool:
+    return (value > other_value) | ((value == other_value) & (index > other_index))
 
 
 @inlined
-def _replace_top(found: Array, distances: Array, row: int, index: int, value: float) -> None:
-    """Drop the farthest entry of a full max-heap, the highest index among equals."""
-    size = found.shape[1]
-    slot = 0
-    while 2 * slot + 1 < size:
-        child = 2 * slot + 1
-        if child + 1 < size:
-            left, right = distances[row, child], distances[row, child + 1]
-            child += (right > left) | (
-                (right == left) & (found[row, child + 1] > found[row, child])
-            )
-        if distances[row, child] <= value:
-            break
-        found[row, slot] = found[row, child]
-        distances[row, slot] = distances[row, child]
-        slot = child
-    found[row, slot] = index
-    distances[row, slot] = value
+def keep_if_nearer(
+    found: Array, distances: Array, counts: Array, radii: Array, row: int, index: int, value: float
+) -> None:
+    """Offer a reference to a row's max-heap, in which the lower index wins a tie.
+
+    A full heap drops its farthest entry, and its radius shrinks to the farthest that is left.
+    """
+    slot, size = counts[row], found.shape[1]
+    if slot < size:
+        if value >= radii[row]:
+            return
+        counts[row] += 1
+        while slot > 0:
+            parent = (slot - 1) >> 1
+            if _is_farther(distances[row, parent], found[row, parent], value, index):
+                break
+            found[row, slot], distances[row, slot] = found[row, parent], distances[row, parent]
+            slot = parent
+    else:
+        if _is_farther(value, index, distances[row, 0], found[row, 0]):
+            return
+        slot = 0
+        while 2 * slot + 1 < size:
+            child, other = 2 * slot + 1, 2 * slot + 2
+            if other < size:
+                child += _is_farther(
+                    distances[row, other],
+                    found[row, other],
+                    distances[row, child],
+                    found[row, child],
+                )
+            if _is_farther(value, index, distances[row, child], found[row, child]):
+                break
+            found[row, slot], distances[row, slot] = found[row, child], distances[row, child]
+            slot = child
+    found[row, slot], distances[row, slot] = index, value
+    if counts[row] == size:
+        radii[row] = distances[row, 0]
 
 
 @kernel
@@ -113,7 +129,6 @@ def nearest_within(
     A full heap's radius shrinks, in place, to its farthest entry.
     """
     width = scores.shape[1]
-    capacity = found.shape[1]
     all_skip_from, all_skip_to = 0, len(references)
     for query in range(len(queries)):
         all_skip_from = max(all_skip_from, skipped[query, 0])
@@ -132,22 +147,14 @@ def nearest_within(
             for start in range(0, width, LANES):
                 lanes = _lanes_above(scores, query, start, bar)
                 while lanes != 0:
-                    column = start + _lowest_lane(lanes)
+                    column = start + lowest_lane(lanes)
                     lanes &= lanes - 1
                     index = first + column
                     if index >= len(references) or scores[query, column] < bar:
                         continue
                     if skipped[query, 0] <= index < skipped[query, 1]:
                         continue
-                    distance = _squared_distance(queries, query, references, index)
-                    if distance >= radii[query]:
-                        continue
+                    distance = squared_distance(queries, query, references, index)
                     index += first_index
-                    if counts[query] < capacity:
-                        _push(found, distances, query, counts[query], index, distance)
-                        counts[query] += 1
-                    else:
-                        _replace_top(found, distances, query, index, distance)
-                    if counts[query] == capacity:
-                        radii[query] = distances[query, 0]
-                        bar = half_norms[query] - half_scale * radii[query]
+                    keep_if_nearer(found, distances, counts, radii, query, index, distance)
+                    bar = half_norms[query] - half_scale * radii[query]

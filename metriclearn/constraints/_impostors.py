@@ -11,9 +11,13 @@ from metriclearn._threads import Workers, row_blocks, start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_number
 from metriclearn.constraints._targets import find_targets, grouped_rows
-from metriclearn.distances._flat_index import FlatIndex
 from metriclearn.distances._pair_list import PairList, starts_of
 from metriclearn.distances._scatter import pair_lengths
+from metriclearn.distances._tree_index import TreeIndex, fastest_index
+
+# In many dimensions a box lies much nearer than its rows do. Boxes beyond this share of the squared
+# radius are half of the work, and hold a few impostors in a hundred.
+DRAFT_THOROUGHNESS, FEWEST_DRAFT_COLUMNS = 0.25, 12
 
 
 class _Found(NamedTuple):
@@ -49,16 +53,24 @@ class ImpostorSearch:
     ) -> None:
         self._class_ranges, self._targets = class_ranges, targets
         self._radii, self._anchors = np.maximum(radii, 0), np.flatnonzero(np.diff(targets.starts))
-        self._flat_index = FlatIndex(points, n_leading)
-        if not self._flat_index.resolves(float(self._radii[self._anchors].mean())):
-            self._flat_index = FlatIndex(points, n_leading, np.float64)
+        # A subtree of its own lets a large class skip itself. Small ones would fragment the tree.
+        probed = class_ranges[:: max(1, len(points) // 16)]
+        breaks = np.unique(probed[16 * (probed[:, 1] - probed[:, 0]) >= len(points)])
+        radius = float(self._radii[self._anchors].mean())
+        self._index = fastest_index(points, len(self._anchors), radius, n_leading, breaks)
+
+    def allow_misses(self) -> bool:
+        """Let searches miss a few impostors where that saves time, and say whether they will."""
+        index = self._index
+        if isinstance(index, TreeIndex) and index.references.shape[1] >= FEWEST_DRAFT_COLUMNS:
+            index.thoroughness = DRAFT_THOROUGHNESS
+            return True
+        return False
 
     def _search(self, rows: Array, capacity: int, needed: Array | None) -> tuple[_Found, _Found]:
         """Split the rows into those that reached the radius that they need, and those cut short."""
-        queries = self._flat_index.references[rows]
-        matches = self._flat_index.search(
-            queries, self._radii[rows], capacity, self._class_ranges[rows]
-        )
+        queries = self._index.references[rows]
+        matches = self._index.search(queries, self._radii[rows], capacity, self._class_ranges[rows])
         filled = np.arange(matches.counts.max()) < matches.counts[:, None]
         impostors = matches.indices[:, : filled.shape[1]]
         cut = np.zeros(len(rows), bool) if needed is None else matches.radii < needed[rows]
@@ -89,9 +101,10 @@ class ImpostorSearch:
         """
         n_rows = len(self._radii)
         finished: list[_Found] = []
-        rows, capacity = self._anchors, min(allowance, n_rows)
+        rows = self._index.in_search_order(self._index.references, self._anchors)
+        capacity = min(allowance, n_rows)
         while True:
-            block_size = self._flat_index.query_block(capacity)
+            block_size = self._index.query_block(capacity)
             batches = [(rows[block], capacity) for block in row_blocks(len(rows), block_size)]
             outcomes = workers.map(lambda batch: self._search(*batch, needed), batches)
             finished += [whole for whole, _ in outcomes]
@@ -108,7 +121,7 @@ class ImpostorSearch:
     def stream(self, rows: slice) -> Iterator[PairList]:
         """Yield every impostor of these rows, a few rows at a time."""
         capacity = len(self._radii)
-        block_size = max(16, self._flat_index.query_block(capacity))
+        block_size = max(16, self._index.query_block(capacity))
         spacing = len(self._radii) // len(self._anchors)
         for block in row_blocks(rows.stop - rows.start, block_size * spacing):
             batch = slice(rows.start + block.start, rows.start + block.stop)

@@ -83,6 +83,10 @@ class FlatIndex:
         by_time = max(32, 10**10 // (n_rows * (self._n_leading + 16)))
         return max(1, min(256 if self._n_leading > 48 else 128, by_memory, by_time))
 
+    def in_search_order(self, queries: Array, rows: Array) -> Array:
+        """Return the rows as they are, since every query meets every tile."""
+        return rows
+
     def search(self, queries: Array, radii: Array, capacity: int, skipped: Array) -> Matches:
         """Find up to ``capacity`` nearest references within each query's squared radius.
 

@@ -10,6 +10,7 @@ from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_count
 from metriclearn.distances._flat_index import FlatIndex
 from metriclearn.distances._inputs import check_operands
+from metriclearn.distances._tree_index import TreeIndex, fastest_index, repays_tree
 
 
 def nearest_first(squares: Array, indices: Array, k: int) -> tuple[Array, Array]:
@@ -24,20 +25,23 @@ def _search_dense(
     """Search dense references, and give an infinite distance where fewer than k are found."""
     squares = np.empty((len(skipped), k))
     indices = np.empty((len(skipped), k), np.intp)
-    flat_index = FlatIndex(references)
+    index: FlatIndex | TreeIndex = FlatIndex(references)
 
-    def search(rows: slice) -> None:
-        radii = np.full(rows.stop - rows.start, np.inf)
-        matches = flat_index.search(dense(queries[rows]), radii, k, skipped[rows])
+    def search(rows: Array) -> None:
+        radii = np.full(len(rows), np.inf)
+        matches = index.search(dense(queries[rows]), radii, k, skipped[rows])
         matches.distances[np.arange(k) >= matches.counts[:, None]] = np.inf
         squares[rows], indices[rows] = nearest_first(matches.distances, matches.indices, k)
 
-    n_tried = min(8, len(skipped)) if len(references) > 2048 else 0
-    if n_tried:
-        search(slice(0, n_tried))
-        if not flat_index.resolves(float(np.median(squares[:n_tried, -1]))):
-            flat_index = FlatIndex(references, dtype=np.float64)
-    workers.map(search, row_blocks(len(skipped), flat_index.query_block(k)))
+    order = np.arange(len(skipped))
+    if len(references) > 2048 and len(order):
+        search(tried := order[:: -(-len(order) // 8)])
+        radius = float(np.median(squares[tried, -1]))
+        n_dense = 0 if sparse.issparse(queries) else len(order)
+        if repays_tree(n_dense, *references.shape) or not index.resolves(radius):
+            index = fastest_index(references, n_dense, radius)
+            order = index.in_search_order(queries, order)
+    workers.map(search, [order[block] for block in row_blocks(len(order), index.query_block(k))])
     return squares, indices
 
 

@@ -39,6 +39,12 @@ class PairList(NamedTuple):
         starts = self.starts[rows.start - self.first : rows.stop - self.first + 1]
         return PairList(rows.start, starts - starts[0], self.partners[self.span(rows)])
 
+    def only(self, is_kept: Array) -> "PairList":
+        """Leave every row without partners, except those of a mask."""
+        counts = np.diff(self.starts)
+        partners = self.partners[np.repeat(is_kept, counts)]
+        return PairList(self.first, starts_of(counts * is_kept), partners)
+
     def to_array(self) -> Array:
         owners = np.repeat(np.arange(self.rows.start, self.rows.stop), np.diff(self.starts))
         return np.column_stack([owners, self.partners])

@@ -110,16 +110,23 @@ class PassSolver:
         points = make_points(self.working.rows, whitening.basis, self.workers)
         covariance = self.working.covariance_under(whitening.basis.T)
         hinge = supervision.hinge(points, covariance, self.margin, groups and groups.labels)
-        if isinstance(hinge, ImpostorHinge):
-            hinge = self.backend(hinge, whitening.basis)
         if hinge is None:
             solution = Solution(np.zeros((1, points.n_dims)), 0.0, 0.0, True, 0)
             self.history.record(0, 0.0, 0.0)
         else:
             penalty = LogDetPenalty(self.alpha, whitening.precision)
-            objective = LargeMargin(hinge, self.push_weight, penalty)
             size = np.sqrt(self.margin * len(pairs))
             first = None if start is None else start @ whitening.inverse
+            if isinstance(hinge, ImpostorHinge):
+                if (step := _sampling_step(hinge)) > 1:
+                    hinge.expect_few_changes()
+                if step > 1 and first is None:
+                    # A sample of the anchors takes the long first steps at a fraction of the cost.
+                    rough = replace(self, history=History(), max_iter=min(self.max_iter, 30))
+                    sampled = LargeMargin(hinge.on_every(step), step * self.push_weight, penalty)
+                    first = rough._minimise(sampled, whitening, covariance, None, size, 0.1).factor
+                hinge = self.backend(hinge, whitening.basis)
+            objective = LargeMargin(hinge, self.push_weight, penalty)
             solution = self._minimise(objective, whitening, covariance, first, size, tol)
         self.history.end_pass(solution.n_iter)
 
@@ -181,6 +188,13 @@ class PassSolver:
             differences(self.working.rows, triplets[:, [0, column]]) @ basis for column in (1, 2)
         )
         return solve_large_margin(to_targets, to_impostors, costs, self.margin, self.alpha)
+
+
+def _sampling_step(hinge: ImpostorHinge) -> int:
+    """Return how many anchors one can stand for, or 1 if a sample would not save time."""
+    # The optimum for 16 d² anchors is a few percent above that for all.
+    step = hinge.n_anchors // max(4096, 16 * hinge.points.n_dims**2)
+    return step if step >= 6 else 1
 
 
 def _starting_factor(start: Array | None, covariance: Array, rank: int, size: float) -> Array:

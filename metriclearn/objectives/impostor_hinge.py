@@ -51,14 +51,31 @@ class ImpostorHinge:
         self._allowance, self._most = FIRST_ALLOWANCE, most_pairs(points.n_rows)
         # None means that impostors are too many to store, and are found again at each evaluation.
         self._stored: list[PairList] | None = None
+        self._is_first = True
+
+    def expect_few_changes(self) -> None:
+        """Begin with a large working set, as suits a start near the optimum."""
+        self._allowance = MOST_PAIRS_PER_ROW // 2
+
+    @property
+    def n_anchors(self) -> int:
+        return int(np.count_nonzero(self._n_targets))
+
+    def on_every(self, step: int) -> "ImpostorHinge":
+        """Return the sum over one anchor in ``step``. Each still has all its impostors."""
+        is_kept = np.zeros(self.points.n_rows, bool)
+        is_kept[np.flatnonzero(self._n_targets)[step // 2 :: step]] = True
+        problem = self.covariance, self.class_ranges, self.targets.only(is_kept), self.margin
+        return ImpostorHinge(self.points, *problem, self.groups)
 
     def _search(
         self, factor: Array, width: float, slack: float
     ) -> tuple[Array, Array, ImpostorSearch]:
         """Return the projected rows, the radius in which each has violations, and a search."""
         # With few pairs or columns, a search is over before a cheaper bound could be planned.
-        is_costly = len(factor) > 24 and self.points.n_rows**2 * len(factor) > 4e8
-        if is_costly:
+        is_large = self.points.n_rows**2 * len(factor) > 4e8
+        is_costly = is_large and len(factor) > 24
+        if is_large:  # the leading columns then rule out the most, and so do boxes along them
             factor = principal_axes(factor @ self.covariance @ factor.T)[1].T @ factor
         projected = self.points.project(factor)
         to_targets = self.points.workers.map(
@@ -93,6 +110,8 @@ class ImpostorHinge:
     def renew(self, factor: Array, width: float, keep: bool) -> float | None:
         projected, reach, search = self._search(factor, width, SLACK)
         earlier, self._stored = self._stored if keep else None, None
+        # The first working set only leads to the second, so it need not prove anything.
+        is_draft, self._is_first = self._is_first and search.allow_misses(), False
         pairs, is_complete = search.nearest(self._allowance, reach, self.points.workers)
         if not is_complete and self._allowance == self._most:
             return self.total(factor)
@@ -102,7 +121,7 @@ class ImpostorHinge:
             stored = self.points.workers.map(lambda parts: self._union(*parts), both)
         self._stored = stored
         if is_complete:
-            return self._exact_sum(projected, lambda block: [stored[block]])
+            return None if is_draft else self._exact_sum(projected, lambda block: [stored[block]])
         self._allowance = min(2 * self._allowance, self._most)
         return None
 

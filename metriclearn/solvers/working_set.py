@@ -22,8 +22,18 @@ class WorkingSetObjective(Protocol):
     def dual_bound(self, point: Any, within: float = np.inf) -> float: ...
 
 
+def _is_as_good(known: float, point: Any, tol: float) -> bool:
+    """Say whether a point gains too little on a known objective to repay searching it."""
+    return bool(point.exact >= known * (1 - 0.1 * min(tol, 0.01)))
+
+
 def _run_round(
-    objective: WorkingSetObjective, optimiser: Optimiser, factor: Array, n_steps: int, tol: float
+    objective: WorkingSetObjective,
+    optimiser: Optimiser,
+    factor: Array,
+    n_steps: int,
+    tol: float,
+    known: float,
 ) -> tuple[Any, int, bool]:
     """Return the last point, the number of steps, and whether the optimiser stalled."""
     point = objective.evaluate(factor)
@@ -39,7 +49,8 @@ def _run_round(
         # to leave room for the triplets that the next search adds.
         limit = point.relative_smoothing_gap
         aim = 1.5 * limit if limit > 0.6 * tol else 0.95 * tol
-        if relative_gap(point.exact, objective.dual_bound(point, aim)) <= aim:
+        value = max(known, point.exact) if _is_as_good(known, point, tol) else point.exact
+        if relative_gap(value, objective.dual_bound(point, aim)) <= aim:
             break
     return point, n_taken, False
 
@@ -92,7 +103,7 @@ def minimise_in_rounds(
             objective = _for_warm_start(objective, factor, tol)
         # Early working sets go stale within a few steps.
         n_steps = min(max_iter - n_iter, round(3 * 1.65 ** min(n_rounds, 9)))
-        point, n_taken, stalled = _run_round(objective, optimiser, factor, n_steps, tol)
+        point, n_taken, stalled = _run_round(objective, optimiser, factor, n_steps, tol, lowest)
         factor, n_iter = point.factor, n_iter + n_taken
         n_stalls = n_stalls + 1 if stalled else 0
 
@@ -101,6 +112,9 @@ def minimise_in_rounds(
         if rough_gap <= 2 * tol or n_iter >= max_iter or stalled or needs_float64:
             latest = objective.dual_bound(objective.refined(smoothing, np.float64).evaluate(factor))
             bound = max(bound, latest) if is_convex else latest
+        if is_convex and _is_as_good(lowest, point, tol) and relative_gap(lowest, bound) <= tol:
+            history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
+            break
         needs_float64 |= stalled or n_rounds >= 10 or tol < rough_gap < 1e-3
         if limit > 0.5 * tol and (limit > 5e-3 or rough_gap < 2 * limit or stalled):
             smoothing *= max(0.3, min(0.8, 0.4 * tol / limit))
