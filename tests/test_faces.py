@@ -91,7 +91,8 @@ def test_no_face_and_several_faces_are_never_a_guess(encoder, portraits, tmp_pat
 
 def test_the_options_set_which_faces_count(encoder):
     group = pasted(COLLINS, HOPPER.resize((340, 400)), size=(600, 440))
-    assert len(encoder.detect([group])[0]) == 2
+    left, right = encoder.detect([group])[0]
+    assert left[2] < 210 < right[0]
     (box,) = clone(encoder).set_params(min_face_size=130).detect([group])[0]
     assert box[0] > 210
     crop = HOPPER.crop((68, 54, 108, 94)).resize((64, 64))

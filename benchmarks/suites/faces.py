@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 from PIL import Image
+from scipy.spatial.distance import pdist
 
 import metriclearn
 from benchmarks.data import DataSets
@@ -13,7 +14,7 @@ from benchmarks.report import table
 
 CANVAS = (320, 240)
 # dlib's authors chose 0.6 for single comparisons on LFW. A door makes one for each member.
-THRESHOLDS = (0.6, 0.5, 0.45)
+THRESHOLDS = (0.6, 0.5, 0.47, 0.45)
 
 
 def _embed(photos: list) -> np.ndarray:
@@ -28,16 +29,32 @@ def _pixels(photos: list) -> np.ndarray:
     return np.array([np.ravel(photo) for photo in photos], np.float32)
 
 
+def _match_rates(sides: list[np.ndarray], arrays: dict[str, np.ndarray]) -> str:
+    """Compare every two of the crops, since 500 impostor pairs cannot show a small rate."""
+    crops, places = np.unique(arrays["dev_test_pairs"].T, return_index=True)
+    distances, same = pdist(np.vstack(sides)[places]), pdist(arrays["y"][crops, None]) == 0
+    rows = [
+        [
+            limit,
+            f"{np.mean(distances[same] <= limit):.1%}",
+            f"{np.mean(distances[~same] <= limit):.3%}",
+        ]
+        for limit in THRESHOLDS
+    ]
+    return table(["Threshold", "Pairs of one person matched", "Pairs of two people matched"], rows)
+
+
 def face_pairs(data: DataSets) -> str:
     job, rows = lfw(data), []
-    for name, embed in (("FaceEncoder", _embed), ("Pixels", _pixels)):
-        sides = [embed(side) for side in job.problem["asked"]]
+    faces, pixels = ([embed(side) for side in job.problem["asked"]] for embed in (_embed, _pixels))
+    for name, sides in (("FaceEncoder", faces), ("Pixels", pixels)):
         n_missed = sum(np.isnan(side[:, 0]).sum() for side in sides)
         # A pair with a missed face has the distance NaN, and so counts as different.
         accuracy = job.score(*sides) / 100
         error = np.sqrt(accuracy * (1 - accuracy) / len(sides[0]))
         rows.append([name, f"{accuracy:.1%} ± {error:.1%}", f"{n_missed} of {2 * len(sides[0]):,}"])
-    return table(["Embedding", "Accuracy", "Crops without one face found"], rows)
+    accuracies = table(["Embedding", "Accuracy", "Crops without one face found"], rows)
+    return accuracies + "\n" + _match_rates(faces, data.arrays("lfw_crop"))
 
 
 def _pasted(face: np.ndarray, generator: np.random.Generator) -> Image.Image:

@@ -92,7 +92,7 @@ class FaceEncoder(MetricLearner):
     Examples
     --------
     >>> from metriclearn import FaceEncoder, Gallery
-    >>> door = Gallery(FaceEncoder("models"), threshold=0.5)
+    >>> door = Gallery(FaceEncoder("models"), threshold=0.47)
     >>> door.enroll(["me.jpg"], "me").identify(["me_again.jpg", "wall.jpg"])  # doctest: +SKIP
     array(['me', None], dtype=object)
     """
@@ -125,7 +125,8 @@ class FaceEncoder(MetricLearner):
 
     def _find(self, photo: Image.Image) -> Array:
         smallest = self.min_face_size or max(40, max(photo.size) / 40)
-        return self._loaded[1].find(photo, smallest, self.close_ups)
+        boxes = self._loaded[1].find(photo, smallest, self.close_ups)
+        return boxes[np.argsort(boxes[:, 0])]
 
     def fit(self, X: SamplesLike = None, y: Any = None) -> Self:
         """Load the models, which learn nothing.
@@ -154,8 +155,8 @@ class FaceEncoder(MetricLearner):
         Returns
         -------
         list of ndarray of int, of shape (n_faces, 4)
-            Each face's left, top, right and bottom, in pixels of the upright photo. A box may
-            reach past the photo's edge.
+            Each face's left, top, right and bottom, in pixels of the upright photo. The faces
+            come from left to right, and a box may reach past the photo's edge.
         """
         self._models()
         photos = (_decode_photo(sample, row) for row, sample in enumerate(_as_photos(X)))
@@ -192,7 +193,7 @@ class FaceEncoder(MetricLearner):
         if failures:
             warnings.warn(
                 f"{len(failures)} of {len(samples)} photos get a row of NaN for want of exactly "
-                f"one face: {', '.join(failures[:5])}{', ...' * (len(failures) > 5)}.",
+                f"one face: {', '.join(failures[:5])}{' and others' * (len(failures) > 5)}.",
                 stacklevel=4,
             )
         return embeddings
