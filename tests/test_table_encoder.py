@@ -20,7 +20,7 @@ ROWS = np.arange(24)
 TABLE = pd.DataFrame(
     {
         "price": np.where(ROWS == 5, np.nan, 25.25 * ROWS**2 - 100),
-        "town": np.array(["São Paulo", "Oslo", "New York", None])[ROWS % 4],
+        "town": np.array(["São Paulo", "Oslo", "St John's", None])[ROWS % 4],
         "member": ROWS % 3 == 0,
         "day": pd.Timestamp("2023-01-02") + pd.to_timedelta(19 * ROWS, "D"),
     }
@@ -55,6 +55,9 @@ SPELLINGS = {
     "grouped by points": written("price", lambda x: swap_marks(f"{x:,.2f} €"), "-"),
     "grouped by spaces": written("price", lambda x: f"{x:,}".replace(",", "\xa0"), pd.NA),
     "unit": written("price", lambda x: f"{x} kg".replace("-", "−"), " "),
+    "accounts": written("price", lambda x: f"({-x})" if x < 0 else str(x)),
+    "trailing minus": written("price", lambda x: f"{-x}-" if x < 0 else str(x)),
+    "typography": written("town", lambda x: x.replace("'", "’") + "."),
     "case and spaces": written("town", lambda x: f" {x.upper()}".replace(" ", "  "), "NULL"),
     "decomposed": written("town", lambda x: x.replace("ã", "a\u0303")),
     "yes and no": written("member", lambda x: "Yes" if x else "no"),
@@ -107,7 +110,7 @@ def test_kinds_names_and_sources():
     names = encoder.get_feature_names_out()
     assert len(set(names)) == len(names) == encoder.transform(table).shape[1]
     assert [name.split()[0] for name in names] == list(table.columns[encoder.source_columns_])
-    assert {"price missing", "town = new york", "day weekday sin 1", "postcode = 2"} <= set(names)
+    assert {"price missing", "town = st john's", "day weekday sin 1", "postcode = 2"} <= set(names)
 
 
 def test_levels_that_are_rare_unseen_or_past_the_limit_are_all_zero():

@@ -184,6 +184,12 @@ def test_several_outputs():
     assert list(regressor.explain(X[:1]).to_frame())[1:3] == ["label 0", "label 1"]
 
 
+@pytest.mark.parametrize("unit", [2.0**-700, 2.0**700])
+def test_the_unit_of_the_target_does_not_matter(unit):
+    plain, scaled = (MetricRegressor(**QUICK).fit(X[:40], y[:40]) for y in (Y, unit * Y))
+    assert_allclose(scaled.predict(X[40:50]) / unit, plain.predict(X[40:50]))
+
+
 def test_weights_shift_the_predictions():
     rare = np.arange(300) % 5 == 0
     balanced = MetricClassifier(class_weight="balanced", **QUICK).fit(X, rare)

@@ -57,7 +57,10 @@ def class_targets(codes: Array, n_classes: Array, weights: Array) -> Targets:
 def target_moments(numbers: Array, weights: Array) -> tuple[Array, Array]:
     """Return each output's mean, and its deviation or 1 if it is constant."""
     mean = numbers[0] + np.average(numbers - numbers[0], axis=0, weights=weights)
-    deviation = np.sqrt(np.average((numbers - mean) ** 2, axis=0, weights=weights))
+    # Squares of the numbers themselves could overflow or vanish.
+    reach = np.abs(numbers - mean).max(axis=0)
+    ratios = (numbers - mean) / np.where(reach > 0, reach, 1)
+    deviation = reach * np.sqrt(np.average(ratios**2, axis=0, weights=weights))
     return mean, np.where(deviation > 0, deviation, 1)
 
 

@@ -146,11 +146,13 @@ def read_column(column: Any, name: str, spelling: Spelling) -> Array:
     values = _native_values(column)
     if values is None:
         values, is_stray, _ = _parse(_text.read_texts(column), name, spelling)
-        if is_stray.any() and not spelling.has_strays:
-            raise ValueError(
-                f"{_describe_strays(column, name, spelling.kind, is_stray)} Write them as in the "
-                "training rows, or leave them empty."
-            )
+        if is_stray.any():
+            found = _describe_strays(column, name, spelling.kind, is_stray)
+            if not spelling.has_strays:
+                raise ValueError(
+                    f"{found} Write them as in the training rows, or leave them empty."
+                )
+            warnings.warn(f"{found} They count as missing, as in the fit.", stacklevel=2)
     elif (column.dtype.kind == "M") != (spelling.kind == "date") and not np.isnan(values).all():
         raise ValueError(
             f"Column {name!r} held {spelling.kind}s in fit, but now has the type {column.dtype}."

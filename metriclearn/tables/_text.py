@@ -11,7 +11,8 @@ import pandas as pd
 
 from metriclearn._typing import Array
 
-NULL_MARKERS = ["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "."]
+NULL_MARKERS = ["na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-"]
+PLAIN_PUNCTUATION = str.maketrans("‘’“”–—−", "''\"\"---")
 UNIT = r"([$€£¥%]| [a-z]+$)"
 NUMBER = r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|[-+]?inf"
 DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?=$|[ t,])"
@@ -31,10 +32,11 @@ class Texts(NamedTuple):
 
 
 def read_texts(column: Any) -> Texts:
-    """Write each cell without differences of case, spacing or Unicode form."""
+    """Write each cell without differences of case, spacing, typography or a closing period."""
     codes, cells = pd.factorize(column.astype(str).where(column.notna().to_numpy(), ""))
     texts = pd.Series(np.asarray(cells, dtype=object), dtype=object).str.normalize("NFKC")
-    texts = texts.str.casefold().str.split().str.join(" ").astype(object)
+    texts = texts.str.casefold().str.translate(PLAIN_PUNCTUATION).str.split().str.join(" ")
+    texts = texts.str.removesuffix(".").astype(object)
     # A column of whole numbers turns into floats as soon as one is missing.
     texts = texts.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)
     texts = texts.mask(texts.isin(NULL_MARKERS), "")
@@ -60,8 +62,9 @@ def read_numbers(texts: Any, name: str, unit: str, decimal: str) -> tuple[Array,
     ``decimal`` decides only where both marks would read as many of the texts.
     """
     bare = texts.str.replace(unit, "", n=1, regex=False) if unit else texts
-    bare = bare.str.replace(r"(?<=\d)[ '’](?=\d{3}\b)|(?<![\d]) ", "", regex=True).str.strip()
-    bare = bare.str.replace("−", "-")
+    bare = bare.str.replace(r"(?<=\d)[ '](?=\d{3}\b)|(?<![\d]) ", "", regex=True).str.strip()
+    # Accounts write a negative number as (12) or 12-.
+    bare = bare.str.replace(r"^\((.*)\)$|^(.*)-$", r"-\1\2", regex=True)
     by_mark = {
         ".": _parse_numbers(bare),
         ",": _parse_numbers(bare.str.translate(str.maketrans(".,", ",."))),
