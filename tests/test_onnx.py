@@ -209,6 +209,7 @@ def test_a_table_model_is_refused_but_its_learner_takes_encoded_rows(path):
         ),
         (lambda: ml.TableEncoder().fit(FRAME), {}, TypeError, "encoded rows"),
         (lambda: ml.FaceEncoder("models"), {}, TypeError, "dlib"),
+        (lambda: ml.Pretrained("model"), {}, TypeError, "within a Siamese"),
         (lambda: LFDA().fit(X, Y), {"example": X[0]}, ValueError, "batch of numeric"),
         (lambda: LFDA().fit(X, Y), {"example": X[:, :2]}, ValueError, "features"),
         (lambda: LFDA().fit(X, Y), {"domain": "b"}, ValueError, "domain"),

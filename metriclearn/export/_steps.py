@@ -30,6 +30,11 @@ from metriclearn.verification._models import steps_of
 
 Scaler = StandardScaler | RobustScaler | MinMaxScaler | MaxAbsScaler
 _CONVERTED_HERE = MetricLearner | Scaler | ColumnTransformer | FeatureUnion | FunctionTransformer
+# These go by name, since importing them needs their extras.
+_REFUSED = {
+    "FaceEncoder": "dlib runs its models.",
+    "Pretrained": "it is exported only within a Siamese. In a pipeline, export pipeline[1:].",
+}
 
 
 def _domains_of(step: Any) -> tuple[str, ...]:
@@ -55,8 +60,8 @@ def _check_exportable(step: Any) -> None:
             f"{name} has no ONNX form, because pandas reads its columns. Export what follows the "
             "TableEncoder, such as pipeline[1:] or model.learner_, and feed it encoded rows."
         )
-    if name == "FaceEncoder":  # importing it needs dlib
-        raise TypeError("FaceEncoder has no ONNX form, because dlib runs its models.")
+    if name in _REFUSED:
+        raise TypeError(f"{name} has no ONNX form, because {_REFUSED[name]}")
     author = getattr(getattr(step, "transform", step), "__module__", "")
     if isinstance(step, _CONVERTED_HERE) and not author.startswith(("metriclearn.", "sklearn.")):
         raise TypeError(f"{name} has no ONNX form, because it has a transform of its own.")
