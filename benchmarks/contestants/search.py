@@ -20,11 +20,11 @@ def adapter(**options: Any) -> Fit:
 def from_memmap() -> Fit:
     def fit_and_search(problem: Problem) -> dict[str, Any]:
         documents = np.load(problem["path"], mmap_mode="r")
-        started = time.perf_counter()
+        started = time.process_time()
         model = RetrievalAdapter().fit(problem["queries"], documents, problem["pairs"])
-        fitted = time.perf_counter()
+        fitted = time.process_time()
         score = model.score(problem["test_queries"], problem["test_pairs"])
-        times = {"fit": fitted - started, "search": time.perf_counter() - fitted}
+        times = {"fit": fitted - started, "search": time.process_time() - fitted}
         raw = metrics.corpus_scores(problem["test_queries"], documents, problem["test_pairs"])
         return times | {"raw": raw["ndcg@10"], "adapted": score, "map": documents.nbytes / 1e6}
 

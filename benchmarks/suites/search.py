@@ -123,7 +123,10 @@ def search_speed(data: DataSets) -> str:
     rows = []
     for name in SETS:
         task = load_task(data, name)
-        sides = (run("search.adapter", task._asdict(), side=side) for side in ("query", "both"))
+        sides = (
+            run("search.adapter", task._asdict(), repeat=False, side=side)
+            for side in ("query", "both")
+        )
         rows.append(
             [name, f"{len(task.pairs):,}", f"{len(task.documents):,}", *map(seconds, sides)]
         )
@@ -155,7 +158,7 @@ def search_large(data: DataSets, sizes: tuple[int, ...] = (100_000, 300_000, 1_0
         memory = f"{result['map']:,.0f}", f"{result['peak'] - result['map']:,.0f}"
         scores = (f"{100 * result[key]:.1f}" for key in ("raw", "adapted"))
         rows.append([f"{size:,}", *times, *memory, *scores])
-    header = ["Documents", "Fit, s", "Search, ms a query", "Map, MB", "Peak MB beyond it"]
+    header = ["Documents", "Fit, CPU s", "Search, CPU ms a query", "Map, MB", "Peak MB beyond it"]
     return table([*header, "Raw nDCG@10", "Adapted"], rows)
 
 
@@ -164,16 +167,19 @@ def text_embedding(data: DataSets) -> str:
 
     from metriclearn import Pretrained
 
-    texts = data.arrays("banking77")["X"][::6].tolist()
+    texts = data.arrays("banking77")["X"][::24].tolist()
     encoders = {
         "sentence-transformers": SentenceTransformer(MODEL, device="cpu").encode,
         "`Pretrained`": Pretrained(MODEL, device="cpu").transform,
     }
-    rows, embeddings = [], []
-    for name, encode in encoders.items():
-        encode(texts[:64])
-        started = time.perf_counter()
-        embeddings.append(encode(texts))
-        rate = len(texts) / (time.perf_counter() - started)
-        rows.append([name, rounded(rate), f"{abs(embeddings[-1] - embeddings[0]).max():.1g}"])
-    return table(["Library", "Texts a second", "Largest difference"], rows)
+    embeddings, times = {}, {name: [] for name in encoders}
+    for name, encode in 3 * list(encoders.items()):
+        started = time.process_time()
+        embeddings[name] = encode(texts)
+        times[name].append(time.process_time() - started)
+    theirs = embeddings["sentence-transformers"]
+    rows = [
+        [name, rounded(len(texts) / np.median(own)), f"{abs(embeddings[name] - theirs).max():.1g}"]
+        for name, own in times.items()
+    ]
+    return table(["Library", "Texts a CPU second", "Largest difference"], rows)
