@@ -10,9 +10,9 @@ from scipy.ndimage import gaussian_filter
 
 from metriclearn import CrossDomainSiamese, load, save
 from metriclearn.deep import Augmentation
-from metriclearn.deep._multi_tower import concatenate_loaders
-from metriclearn.deep._paired_warps import draw_warps, warp
 from metriclearn.deep._readers.samples import BatchLoader
+from metriclearn.deep._training.class_warps import draw_warps, warp
+from metriclearn.deep._training.multi_tower import concatenate_loaders
 from metriclearn.metrics import precision_at_1
 from tests.support import make_images
 
@@ -85,7 +85,7 @@ def test_images_are_warped_alike_only_if_paired_and_aligned():
 def test_an_object_gets_one_warp_however_a_batch_is_shared_out(rows, cut):
     rows, photos = np.array(rows), torch.tensor(aligned_views(0, 4)[1][:, None])
     loader = concatenate_loaders([BatchLoader(4, photos.__getitem__)] * 2)
-    moves, signs = draw_warps(rows % 4, np.random.default_rng(0))
+    moves, signs = draw_warps(rows % 4, 0.025, np.random.default_rng(0))
     shares = slice(0, cut), slice(cut, None)
     batches = (warp(loader.take(rows[s]), moves[s], signs[s]) for s in shares if len(rows[s]))
     warped = torch.cat([torch.cat(parts)[order] for parts, order in batches]).numpy()

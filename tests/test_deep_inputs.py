@@ -16,7 +16,6 @@ from torch.utils.data import TensorDataset
 
 from metriclearn import Pretrained, Siamese, load, save
 from metriclearn.deep import Augmentation
-from metriclearn.deep._readers import images as image_reader
 from metriclearn.metrics import precision_at_1
 from tests.support import blobs, make_images
 
@@ -31,7 +30,7 @@ def test_the_cnn_learns():
     assert precision_at_1(model.transform(unseen), y) > 0.9
 
 
-def test_every_container_of_images_gives_the_same_model(tmp_path, monkeypatch):
+def test_every_container_of_images_gives_the_same_model(tmp_path):
     paths = [tmp_path / f"{row}.png" for row in range(len(IMAGES))]
     for path, image in zip(paths, IMAGES, strict=True):
         Image.fromarray(image).save(path)
@@ -50,8 +49,7 @@ def test_every_container_of_images_gives_the_same_model(tmp_path, monkeypatch):
     ):
         assert_allclose(quick().fit_transform(X, Y), expected, atol=1e-4)
     assert_allclose(quick().fit(dataset).transform(dataset), expected, atol=1e-4)
-    monkeypatch.setattr(image_reader, "MAX_CACHED_BYTES", 0)
-    assert_allclose(quick().fit_transform(paths, Y), expected, atol=1e-4)
+    assert_allclose(quick(cache_size=0.02).fit_transform(paths, Y), expected, atol=1e-4)
     on_floats = quick().fit(IMAGES / 255, Y)
     assert_allclose(on_floats.transform(paths), on_floats.transform(IMAGES / 255), atol=1e-4)
 

@@ -175,11 +175,6 @@ def test_a_model_of_characters_refuses_words():
         model.transform(TOKENS)
 
 
-def test_signals_are_not_taken_for_images():
-    with pytest.raises(ValueError, match="signals"):
-        quick().fit(np.random.default_rng(0).normal(size=(4, 1000, 3)), TOPICS)
-
-
 def with_missing_cell(value):
     frame = pd.DataFrame(TABLE[:4]).astype(object)
     frame.iloc[1, 2] = value

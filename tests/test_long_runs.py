@@ -15,8 +15,8 @@ from scipy import sparse
 
 from metriclearn import Siamese
 from metriclearn.deep import Augmentation
-from metriclearn.deep._checkpoints import digest_of
-from metriclearn.deep._optimiser import Optimiser
+from metriclearn.deep._training.checkpoints import digest_of
+from metriclearn.deep._training.optimisation import Optimisation
 from tests.support import blobs, make_images, run_process
 
 ROOT = Path(__file__).parent.parent
@@ -31,15 +31,15 @@ OPTIONS = {
 
 def first_gradient():
     """Of a loss that mines across the batch, for a network with no randomness of its own."""
-    module, gradients, step = torch.nn.Linear(10, 6), [], Optimiser.step
+    module, gradients, step = torch.nn.Linear(10, 6), [], Optimisation.step
     module.load_state_dict({"weight": torch.arange(60.0).view(6, 10).sin(), "bias": torch.ones(6)})
 
-    def watched(self, progress):
+    def watched(self):
         gradients.append(torch.cat([weight.grad.flatten() for weight in self.weights]))
-        step(self, progress)
+        step(self)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Optimiser, "step", watched)
+        patch.setattr(Optimisation, "step", watched)
         options = {"loss": "triplet", "classification_weight": 0.5, "batch_size": 25}
         Siamese(module, max_epochs=1, random_state=0, **options).fit(*blobs())
     return gradients[0]
@@ -72,21 +72,21 @@ def test_two_ranks_give_the_gradient_of_one_process_and_one_set_of_weights(tmp_p
 
 def test_a_killed_run_resumes_to_the_weights_of_an_uninterrupted_one(tmp_path, monkeypatch):
     program = """
-        steps, step = iter(range(14)), Optimiser.step
+        steps, step = iter(range(14)), Optimisation.step
 
         def dying(*arguments):
             if next(steps, None) is None:
                 signal.raise_signal(signal.SIGKILL)
             step(*arguments)
 
-        Optimiser.step = dying
+        Optimisation.step = dying
         model = Siamese(checkpoint="state", checkpoint_every=11, random_state=0, **OPTIONS)
         model.fit(*make_images())
     """
     assert run_process(with_prelude(program), tmp_path).returncode == -signal.SIGKILL
-    (X, y), steps, step = make_images(), [], Optimiser.step
+    (X, y), steps, step = make_images(), [], Optimisation.step
     whole = Siamese(random_state=0, **OPTIONS).fit(X, y)
-    monkeypatch.setattr(Optimiser, "step", lambda *arguments: steps.append(step(*arguments)))
+    monkeypatch.setattr(Optimisation, "step", lambda *arguments: steps.append(step(*arguments)))
     resumed = Siamese(checkpoint=tmp_path / "state", random_state=0, **OPTIONS).fit(X, y)
     assert len(steps) == whole.n_steps_ - 11
     assert_array_equal(resumed.transform(X), whole.transform(X))
@@ -118,8 +118,8 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path, monkeypatch):
     X = np.sin(np.arange(24 * 64).reshape(24, 8, 8) ** 2) + np.eye(8)[y][:, None]
     options = {"width": 2, "n_components": 4, "max_epochs": 4, "batch_size": 8, "remine_every": 2}
     model = Siamese(augment=Augmentation(), checkpoint=path, random_state=0, **options)
-    steps, step = [], Optimiser.step
-    monkeypatch.setattr(Optimiser, "step", lambda *arguments: steps.append(step(*arguments)))
+    steps, step = [], Optimisation.step
+    monkeypatch.setattr(Optimisation, "step", lambda *arguments: steps.append(step(*arguments)))
     assert model.fit(X, y).n_steps_ == 12
     assert len(steps) == 5
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pytorch_metric_learning import losses as peer
 from scipy.spatial.distance import cdist
 
 from metriclearn.deep import losses, miners
@@ -32,6 +33,22 @@ def cosine(u, v):
 
 def mean(values):
     return sum(values) / max(1, len(values))
+
+
+@given(seeds)
+def test_arcface_and_proxy_anchor_agree_with_another_library(seed):
+    Z, y = batch(seed)
+    Z, y = Z - 0.4, torch.tensor(y)
+    directions = torch.tensor(np.random.default_rng(seed + 1).normal(size=(5, 4)))
+    directions[y[0]] = 0.01 - Z[0].detach()  # an angle past π, with the margin
+    arcface, anchor = peer.ArcFaceLoss(5, 4, np.degrees(0.5), 16), peer.ProxyAnchorLoss(5, 4)
+    arcface.W.data, anchor.proxies.data = directions.T, directions
+    for kind, theirs in ((losses.ArcFaceLoss, arcface), (losses.ProxyAnchorLoss, anchor)):
+        (ours := kind(4, 5)).directions.data = directions
+        value, expected = ours(Z, y), theirs(Z, y)
+        torch.testing.assert_close(value, expected)
+        gradients = (torch.autograd.grad(each, Z, retain_graph=True) for each in (value, expected))
+        torch.testing.assert_close(*gradients)
 
 
 def literal_triplets(Z, y, mining, margin):

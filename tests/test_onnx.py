@@ -227,3 +227,9 @@ def test_a_refusal_names_its_cause_and_keeps_the_old_file(path, make, options, e
     with pytest.raises(error, match=message):
         export_onnx(make(), path, **options)
     assert path.read_bytes() == b"old"
+
+
+def test_signals_in_their_own_units(path):
+    signals = np.random.default_rng(0).normal(size=(6, 40, 2)) * [1, 100] + [0, 50]
+    model = ml.Siamese(**TINY).fit(signals, [0, 1] * 3)
+    assert_agree(exported(model, path), model.transform, signals)

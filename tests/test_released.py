@@ -18,6 +18,8 @@ FOLDER = Path(__file__).parent / "fixtures" / "release_0_1"
 SIGNATURES = json.loads((FOLDER / "signatures.json").read_text())
 # Defaults that were changed on purpose, as (class or function, parameter): the reason.
 CHANGED_DEFAULTS = {
+    ("Siamese", "early_stopping"): "a head that trained to the end harmed the classes added later",
+    ("CrossDomainSiamese", "early_stopping"): "it follows Siamese, and acts as before",
     ("LSML", "alpha"): "with rare categories, the result was worse than no learning",
     ("MMC", "alpha"): "with few pairs, the result was worse than no learning",
     ("RCA", "shrinkage"): "with few pairs, the result was worse than no learning",

@@ -24,9 +24,10 @@ import metriclearn
 from metriclearn import Siamese
 from metriclearn._torch_devices import choose_device
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
-from metriclearn.deep import Augmentation, _supervision, _training, losses, miners
-from metriclearn.deep._base import HEADS, LOSSES
+from metriclearn.deep import Augmentation, losses, miners
 from metriclearn.deep._devices import copy_on
+from metriclearn.deep._training import choices, supervision, validation
+from metriclearn.deep._training.criterion import HEADS, LOSSES, Criterion
 from metriclearn.deep.networks import CNN
 from metriclearn.deep.samplers import BalancedBatchSampler
 from metriclearn.metrics import precision_at_1
@@ -66,12 +67,12 @@ def test_units_do_not_matter(change):
 
 
 @pytest.mark.parametrize("loss", [*LOSSES, *HEADS])
-@pytest.mark.parametrize("supervision", ["labels", "pairs", "triplets"])
-def test_every_loss_learns_from_every_supervision(loss, supervision):
-    model = small(loss=loss, learning_rate=0.02, max_epochs=20 if supervision == "labels" else 3)
-    if supervision == "labels":
+@pytest.mark.parametrize("given", ["labels", "pairs", "triplets"])
+def test_every_loss_learns_from_every_supervision(loss, given):
+    model = small(loss=loss, learning_rate=0.02, max_epochs=20 if given == "labels" else 3)
+    if given == "labels":
         model.fit(X, Y)
-    elif supervision == "pairs":
+    elif given == "pairs":
         model.fit_pairs(X, *pairs_from_labels(Y, 400, random_state=0))
     else:
         model.fit_triplets(X, triplets_from_labels(Y, 500, random_state=0))
@@ -154,13 +155,11 @@ def test_frozen_features_are_computed_once():
 
 
 def test_the_schedule_fits_the_time_budget(monkeypatch):
-    ticks, shares = count(), []
+    ticks = count()
     monkeypatch.setattr("time.perf_counter", lambda: next(ticks))
-    step = _training.Optimiser.step
-    monkeypatch.setattr(_training.Optimiser, "step", lambda *a: (shares.append(a[1]), step(*a)))
-    model = quick(max_epochs=None, max_time=100).fit(X, Y)
-    assert 90 < model.history_[-1]["seconds"] <= 103
-    assert 0.95 < shares[-1] < 1
+    *_, last = quick(max_epochs=None, max_time=100, learning_rate=1e-3).fit(X, Y).history_
+    assert 90 < last["seconds"] <= 103
+    assert 0 < last["learning_rate"] < 5e-5
 
 
 def test_early_stopping_restores_the_weights_of_the_best_epoch(monkeypatch, capsys):
@@ -170,7 +169,7 @@ def test_early_stopping_restores_the_weights_of_the_best_epoch(monkeypatch, caps
         embeddings.append(embed(np.arange(len(X))))
         return next(scores)
 
-    monkeypatch.setattr(_supervision.ValidationPairs, "score", scripted_score)
+    monkeypatch.setattr(validation.ValidationPairs, "score", scripted_score)
     options = {"early_stopping": True, "n_iter_no_change": 3, "verbose": True}
     model = quick(max_epochs=20, **options).fit(X, Y)
     assert (model.n_iter_, model.best_validation_score_) == (5, 0.9)
@@ -183,7 +182,7 @@ def test_early_stopping_restores_the_weights_of_the_best_epoch(monkeypatch, caps
 def test_the_validation_score_is_the_chance_that_a_similar_pair_is_nearer(matched, expected):
     points = np.array([[0.0], [1.0], [3.0], [2.0], [4.0]])
     similar, dissimilar = np.array([[0, 1], [0, 2]]), np.array([[0, 3], [0, 4]])
-    pairs = _supervision.ValidationPairs(similar, dissimilar, matched)
+    pairs = validation.ValidationPairs(similar, dissimilar, matched)
     assert pairs.score(points.__getitem__) == expected
 
 
@@ -196,7 +195,9 @@ def test_held_out_triplets_score_a_fit():
 @pytest.mark.parametrize(("n_classes", "by_identity"), [(3, False), (100, True)])
 def test_validation_holds_out_identities_where_classes_are_many(n_classes, by_identity):
     y = np.arange(600) % n_classes
-    labels = _supervision.LabelSupervision(y, 32, 4, 0.1, np.random.default_rng(0))
+    labels = supervision.LabelSupervision(
+        y, 32, 4, validation.HoldOut(0.1), np.random.default_rng(0)
+    )
     held = labels.validation.similar.ravel()
     assert not set(held) & set(labels.rows)
     assert set(y[held]).isdisjoint(y[labels.rows]) == by_identity
@@ -242,10 +243,10 @@ def test_known_matches_and_their_matches_are_never_negatives():
             return [{*map(tuple, rows[mask.triu().nonzero()])} for mask in (positive, negative)]
 
     pairs, rows = np.array([[0, 1], [2, 1], [3, 4]]), np.array([0, 1, 2, 3, 4, 4])
-    matches = _supervision.MatchSupervision(
-        pairs, np.r_[1, 1, 0], 5, 8, 0, np.random.default_rng(0)
+    matches = supervision.MatchSupervision(
+        pairs, np.r_[1, 1, 0], 5, 8, validation.HoldOut(), np.random.default_rng(0)
     )
-    positive, negative = matches.loss(_supervision.Criterion(Masks(), None, 0), torch.eye(6), rows)
+    positive, negative = matches.loss(Criterion(Masks(), None, 0), torch.eye(6), rows)
     assert positive == {(0, 1), (1, 2)}
     assert negative == {(a, b) for a in range(4) for b in (3, 4) if a != b}
     with pytest.raises(ValueError, match="none is left as a negative"):
@@ -324,7 +325,7 @@ def test_a_model_unpickles_and_runs_without_its_device():
 
 
 def test_mixed_precision_trains(monkeypatch):
-    monkeypatch.setattr(_training, "supports_bfloat16", lambda device: True)
+    monkeypatch.setattr(choices, "supports_bfloat16", lambda device: True)
     dtypes, forward = set(), CNN.forward
 
     def watched(self, images):

@@ -26,6 +26,9 @@ class Backbone(nn.Module):
     def forward(self, batch: Any) -> Tensor:
         if isinstance(self.model, SentenceModel):
             return self.model(batch)
+        batch = {"pixel_values": batch} if isinstance(batch, Tensor) else batch
+        if self.model.config.model_type == "timm_wrapper":
+            return self.model(**batch, do_pooling=True).pooler_output
         if hasattr(self.model, "get_image_features"):
             return self.model.get_image_features(**batch).pooler_output
         if self.model.config.model_type == "vit_mae":
@@ -100,11 +103,21 @@ class ProcessingReader:
         return decode(sample)
 
     def open(self, samples: Any) -> BatchLoader:
-        def take(rows: Array) -> dict[str, Tensor]:
+        def take(rows: Array) -> Tensor:
             images = [self._image(samples[row], row) for row in rows]
-            return {"pixel_values": self.preprocessor(images, return_tensors="pt").pixel_values}
+            return self.preprocessor(images, return_tensors="pt").pixel_values
 
         return BatchLoader(len(samples), take)
+
+    def output_shape(self) -> tuple[int, ...]:
+        """Return the channels, height and width that the model gets of a square image."""
+        return tuple(self.open([Image.new("RGB", (32, 32))]).take(np.arange(1)).shape[1:])
+
+
+def timm_processor(settings: dict[str, Any]) -> Any:
+    """Return the preprocessing that a timm model's ``pretrained_cfg`` describes."""
+    require("timm", "timm")
+    return require("transformers", "timm").TimmWrapperImageProcessor(settings)
 
 
 def load_image_processor(name_or_folder: str) -> Any:
@@ -138,6 +151,9 @@ def kinds_read_by(name_or_folder: str) -> list[str]:
     """Return "text", "images" or both, from a model's configuration alone."""
     transformers = require("transformers", "pretrained")
     model_type = transformers.PreTrainedConfig.get_config_dict(name_or_folder)[0].get("model_type")
+    if model_type == "timm_wrapper":
+        require("timm", "timm")
+        return ["images"]
     # Some folders of sentence-transformers have no such configuration.
     if model_type not in transformers.CONFIG_MAPPING:
         return ["text"]

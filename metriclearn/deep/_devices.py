@@ -14,6 +14,7 @@ from torch import nn
 
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
+from metriclearn.deep._loading import data_loader
 from metriclearn.deep._readers.samples import BatchLoader
 
 _random_lock = threading.RLock()
@@ -38,13 +39,11 @@ def supports_bfloat16(device: torch.device) -> bool:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    if isinstance(batch, dict):
+    if type(batch) is dict:
         return {name: to_device(part, device) for name, part in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(to_device(part, device) for part in batch)
-    if isinstance(batch, torch.Tensor):
+    if type(batch) in (tuple, list):
+        return type(batch)(to_device(part, device) for part in batch)
+    if isinstance(batch, torch.Tensor) and (batch.device.type, device.type) != ("cpu", "cpu"):
         return batch.to(device, torch.float32 if batch.dtype == torch.float64 else None)
     return batch
 
@@ -67,12 +66,16 @@ def embed(
     device: torch.device,
     size: int,
     rows: Array | None = None,
+    n_workers: int = 0,
 ) -> Array:
     """Run a network that is in evaluation mode over a loader, in batches of ``size``."""
     rows = np.arange(loader.n_rows) if rows is None else rows
     embeddings = np.empty((0, 0), np.float32)
-    for block in row_blocks(len(rows), size):
-        outputs = network(to_device(loader.take(rows[block]), device))
+    blocks = list(row_blocks(len(rows), size))
+    keys = [rows[block] for block in blocks]
+    batches = data_loader(loader.take, keys, n_workers if len(keys) > 1 else 0)
+    for block, batch in zip(blocks, batches, strict=True):
+        outputs = network(to_device(batch, device))
         if not isinstance(outputs, torch.Tensor) or outputs.shape[:1] != rows[block].shape:
             raise ValueError("The network must return one tensor, with a row for each sample.")
         outputs = outputs.reshape(len(outputs), -1)

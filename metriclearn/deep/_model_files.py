@@ -25,7 +25,17 @@ def inert(settings: Any) -> Any:
     """Drop the settings by which Hugging Face files can name code to fetch or import."""
     if not isinstance(settings, dict):
         return settings
-    risky = ("implementation", "auto_map", "quantization", "kernel_config", "backbone", "custom_")
+    if ":" in str(settings.get("architecture", "")):  # timm would fetch "hf-hub:name"
+        raise ValueError(f"A saved model cannot hold {settings['architecture']!r:.100}.")
+    risky: tuple[str, ...] = (
+        "implementation",
+        "auto_map",
+        "quantization",
+        "kernel_config",
+        "backbone",
+        "custom_",
+    )
+    risky += ("checkpoint_path",)
     return {
         name: inert(value)
         for name, value in settings.items()

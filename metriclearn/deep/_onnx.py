@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from metriclearn._images import channels_first
 from metriclearn.deep._backbones import ProcessingReader
 from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
+from metriclearn.deep._readers.signals import SignalReader
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._sentence_models import SentenceModel
 from metriclearn.deep._towers import Tower
@@ -76,7 +78,7 @@ def _image_preparation(reader: ImageReader, shape: tuple[int, ...]) -> Callable[
 
 
 def export_tower(tower: Tower, shape: tuple[int, ...] | None, opset: int) -> ExportedTower:
-    """Export a tower for batches of any size. A table's rows must come standardised."""
+    """Export a tower for batches of any size. Rows and signals must come standardised."""
     reader, dtype, tokens = tower.reader, "float32", None
     prepare: Callable[[Tensor], Any] = nn.Identity()
     encoder = copy.deepcopy(tower.encoder)
@@ -86,13 +88,14 @@ def export_tower(tower: Tower, shape: tuple[int, ...] | None, opset: int) -> Exp
     match reader:
         case TableReader():
             shape = reader.means.shape
+        case SignalReader():
+            prepare = partial(torch.reshape, shape=(-1, shape[0], len(reader.means)))
         case ImageReader():
             n_channels, *sides = reader.shape
             shape = shape or (*sides, *[n_channels] * (n_channels > 1))
             prepare = _image_preparation(reader, shape)
         case ProcessingReader():
-            pixels = reader.open(np.zeros((1, 32, 32, 3))).take(np.arange(1))["pixel_values"]
-            shape, prepare = tuple(pixels.shape[1:]), lambda batch: {"pixel_values": batch}
+            shape = reader.output_shape()
         case SequenceReader():
             if "" in reader.tokens:
                 raise ValueError('The graph pads with "", so fit the model without that token.')

@@ -21,11 +21,13 @@ from metriclearn.deep._backbones import (
     ProcessingReader,
     TokenizingReader,
     load_image_processor,
+    timm_processor,
 )
 from metriclearn.deep._devices import seeded
 from metriclearn.deep._model_files import inert
 from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
+from metriclearn.deep._readers.signals import SignalReader
 from metriclearn.deep._readers.summary import InputSummary
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
@@ -38,6 +40,7 @@ _READERS: dict[str, Any] = {
     "table": TableReader,
     "plain": PassthroughReader,
     "images": ImageReader,
+    "signals": SignalReader,
     "text": TextReader,
     "sequence": SequenceReader,
     "tokenizer": TokenizingReader,
@@ -68,7 +71,10 @@ def _export_tower(tower: Tower) -> dict[str, Any]:
         settings = {name: getattr(tokenizer, name) for name in _TOKENIZER_SETTINGS}
         fields["preprocessor"] = settings | {"json": tokenizer.backend_tokenizer.to_str()}
     elif kind == "image_processor":
-        fields["preprocessor"] = fields["preprocessor"].to_json_string()
+        processor = fields["preprocessor"]
+        fields["preprocessor"] = (
+            getattr(processor, "data_config", None) or processor.to_json_string()
+        )
     body, weights = tower.encoder.body, _weights(tower.encoder)
     pretrained: Any = None
     if isinstance(body, Backbone) and isinstance(body.model, SentenceModel):
@@ -85,17 +91,28 @@ def _export_tower(tower: Tower) -> dict[str, Any]:
     }
 
 
+def _is_code(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_code, value))
+    return callable(value) and type(value) is not Augmentation
+
+
 def export_state(
     model: Any, parameters: dict[str, Any], state: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    if callable(augment := parameters.get("augment")) and type(augment) is not Augmentation:
+    plain = {"loss": model._head_kind() or "supcon", "mining": "semi-hard", "augment": False}
+    plain |= {"optimizer": "auto", "scheduler": "auto", "callbacks": None}
+    custom = [name for name in plain if _is_code(parameters[name])]
+    if custom:
         warnings.warn(
-            "A custom augment is code, and is not saved. It acts only in training, so set it "
-            "again before a further fit.",
+            f"A custom {' or '.join(custom)} is code, and is not saved. It acts only in training, "
+            "so set it again before a further fit.",
             stacklevel=2,
         )
-        parameters["augment"] = False
+    parameters |= {name: plain[name] for name in custom}
     if state:
+        if _is_code(state.get("augment_")):
+            del state["augment_"]
         head = state["head_"]
         state["head_"] = head and {"kind": head.kind, "weights": _weights(head)}
         state["_towers"] = [_export_tower(tower) for tower in model._towers]
@@ -125,6 +142,8 @@ def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
         )
         wrapper = require("transformers", "pretrained").PreTrainedTokenizerFast
         fields["preprocessor"] = wrapper(tokenizer_object=rules, **settings)
+    elif kind == "image_processor" and isinstance(fields["preprocessor"], dict):
+        fields["preprocessor"] = timm_processor(fields["preprocessor"])
     elif kind == "image_processor":
         with tempfile.TemporaryDirectory() as folder:
             text = json.dumps(inert(json.loads(fields["preprocessor"])))

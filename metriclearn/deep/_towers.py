@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +10,34 @@ import torch
 from torch import Tensor, nn
 
 from metriclearn._images import is_file_or_pil
-from metriclearn._typing import Array
-from metriclearn.deep._backbones import ProcessingReader
+from metriclearn.deep._backbones import ProcessingReader, timm_processor
 from metriclearn.deep._devices import embed
 from metriclearn.deep._readers.images import ImageReader, check_batch_axis
-from metriclearn.deep._readers.samples import BatchLoader, Reader, evenly_spaced_rows, kind_of
+from metriclearn.deep._readers.samples import (
+    BatchLoader,
+    DatasetField,
+    Reader,
+    evenly_spaced_rows,
+    kind_of,
+)
 from metriclearn.deep._readers.sequences import SequenceReader
+from metriclearn.deep._readers.signals import SignalReader, looks_like_signals
 from metriclearn.deep._readers.summary import InputSummary, ReleasedDecoding, holds_floats
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
-from metriclearn.deep.networks import CNN, MLP, Encoder, SequenceNetwork, TextNetwork
+from metriclearn.deep.networks import CNN, MLP, Encoder, SequenceNetwork, SignalNetwork, TextNetwork
 from metriclearn.deep.pretrained import Pretrained, load_backbone
 
-NETWORKS = ("auto", "mlp", "linear", "cnn", "text", "sequence")
+NETWORKS = ("auto", "mlp", "linear", "cnn", "signal", "text", "sequence")
 _FOR_KIND = {"table": "mlp", "images": "cnn", "text": "text", "sequence": "sequence"}
+_CLASSES = {"cnn": CNN, "signal": SignalNetwork, "text": TextNetwork, "sequence": SequenceNetwork}
+
+
+class ImageOptions(NamedTuple):
+    """These are the user's choices for reading images, or None to take them from the data."""
+
+    size: Any  # (height, width)
+    levels: tuple[float, float] | None  # black and white
 
 
 @dataclass(frozen=True)
@@ -47,14 +62,41 @@ class Tower(NamedTuple):
     encoder: Encoder
     summary: InputSummary | None  # None if release 0.1, which kept none, trained the tower
 
+    @property
+    def reads_images(self) -> bool:
+        return isinstance(self.reader, ImageReader | ProcessingReader)
+
+    @property
+    def can_mirror(self) -> bool:
+        has_images = self.summary is not None and self.summary.kind == "images"
+        return (self.reads_images or has_images) and not self.config.frozen
+
+    @property
+    def width(self) -> int | None:
+        kind = self.config.kind
+        is_foreign = kind in ("module", "pretrained") and not self.config.frozen
+        if kind == "linear" or is_foreign or self.config.width == 0:
+            return None
+        return self.config.width or signature(_CLASSES.get(kind, MLP)).parameters["width"].default
+
+    @property
+    def image_size(self) -> tuple[int, ...] | None:
+        if isinstance(self.reader, ProcessingReader):
+            return self.reader.output_shape()[1:]
+        return tuple(self.reader.shape[1:]) if isinstance(self.reader, ImageReader) else None
+
+    @property
+    def pixel_range(self) -> tuple[Any, Any] | None:
+        reader: Any = self.reader
+        return (reader.black, reader.white) if self.reads_images else None
+
     def open(self, samples: Any) -> BatchLoader:
         """Compare samples with those of the fit, and return their loader."""
-        reads_images = isinstance(self.reader, ImageReader | ProcessingReader)
         if self.summary is None:
-            may_hold_files = reads_images and getattr(samples, "ndim", 1) == 1
+            may_hold_files = self.reads_images and getattr(samples, "ndim", 1) == 1
             return self.reader.open(ReleasedDecoding(samples) if may_hold_files else samples)
         self.summary.check_kind(samples)
-        if reads_images:
+        if self.reads_images:
             check_batch_axis(samples, getattr(self.reader, "shape", self.summary.shape))
         elif self.summary.kind == "images" and np.ndim(samples[0]) != len(self.summary.shape):
             raise ValueError(
@@ -66,9 +108,18 @@ class Tower(NamedTuple):
         return loader
 
 
+def decodes_files(tower: Tower, samples: Any) -> bool:
+    """Return whether reading is slow and always gives the same. A Dataset's samples may vary."""
+    return (
+        tower.reads_images and not isinstance(samples, DatasetField) and is_file_or_pil(samples[0])
+    )
+
+
 def _summarise(reader: Reader, samples: Any) -> InputSummary:
     if isinstance(reader, ImageReader | ProcessingReader):
         return InputSummary.of(samples, "images", is_numeric=True)
+    if isinstance(reader, SignalReader):
+        return InputSummary.of(samples, "signals", is_numeric=True)
     kind = kind_of(samples)
     if isinstance(reader, SequenceReader) and kind == "table" and not holds_floats(samples):
         kind = "sequence"
@@ -99,6 +150,8 @@ def build_encoder(config: TowerConfig, reader: Any, body: nn.Module | None = Non
     projection: nn.Module | None = None
     if kind == "cnn":
         body = CNN(reader.shape, n_components, **sizes)
+    elif kind == "signal":
+        body = SignalNetwork(len(reader.means), reader.length, n_components, **sizes)
     elif kind == "text":
         body = TextNetwork(reader.n_terms, n_components, **sizes)
     elif kind == "sequence":
@@ -106,8 +159,11 @@ def build_encoder(config: TowerConfig, reader: Any, body: nn.Module | None = Non
     elif isinstance(reader, TableReader):
         body = MLP(len(reader.means), n_components, **sizes)
     elif config.frozen:
-        # Flat images lose their own brightness and contrast, as in normalised correlation.
-        body = body or nn.GroupNorm(1, reader.shape[0], affine=False)
+        if isinstance(reader, SignalReader):
+            body = nn.Identity()
+        elif body is None:
+            # Flat images lose their own brightness and contrast, as in normalised correlation.
+            body = nn.GroupNorm(1, reader.shape[0], affine=False)
         head = MLP(config.n_outputs, n_components, **sizes)
         projection = nn.Sequential(FeatureScaler(config.n_outputs), head)
     elif config.n_outputs != n_components:
@@ -117,8 +173,18 @@ def build_encoder(config: TowerConfig, reader: Any, body: nn.Module | None = Non
     return Encoder(body, projection, **flags)
 
 
+def _are_raw_images(samples: Any) -> bool:
+    """Floats may have been prepared for the model already, which files and bytes have not."""
+    return is_file_or_pil(samples[0]) or np.asarray(samples[0]).dtype == np.uint8
+
+
 def _read_for_module(module: nn.Module, samples: Any, size: tuple[int, int] | None) -> Reader:
     kind = kind_of(samples)
+    if kind == "images" and hasattr(module, "pretrained_cfg") and _are_raw_images(samples):
+        settings: Any = module.pretrained_cfg
+        resized = {"input_size": (settings["input_size"][0], *size)} if size else {}
+        levels = ImageReader.fit(samples, None)
+        return ProcessingReader(timm_processor(settings | resized), levels.black, levels.white)
     if kind == "images" and (size or is_file_or_pil(samples[0])):
         convolutions = (layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
         reader = ImageReader.fit(samples, size, longest=np.inf)
@@ -135,12 +201,24 @@ def _read_for_module(module: nn.Module, samples: Any, size: tuple[int, int] | No
     return PassthroughReader("float32")
 
 
+def _choose_network(network: str, samples: Any, size: tuple[int, int] | None) -> str:
+    kind = kind_of(samples)
+    if network == "auto" and kind == "images" and not size and looks_like_signals(samples):
+        return "signal"
+    return _FOR_KIND[kind] if network == "auto" else network
+
+
 def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) -> Reader:
     if kind == "text":
         return TextReader.fit(samples)
     if kind == "sequence":
         return SequenceReader.fit(samples)
+    if kind == "signal":
+        return SignalReader.fit(samples, allows_other_lengths=True)
     if kind_of(samples) == "images" or (kind == "cnn" and kind_of(samples) == "text"):
+        # Flattened, a shape that could be either loses nothing by being read as a signal.
+        if kind != "cnn" and not size and looks_like_signals(samples, if_unsure=True):
+            return SignalReader.fit(samples, allows_other_lengths=False)
         return ImageReader.fit(samples, size)
     if kind == "cnn":
         raise ValueError(
@@ -150,8 +228,14 @@ def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) ->
     return TableReader.fit(samples)
 
 
+def _with_levels(reader: Reader, images: ImageOptions) -> Reader:
+    if images.levels and isinstance(reader, ImageReader | ProcessingReader):
+        return replace(reader, black=images.levels[0], white=images.levels[1])
+    return reader
+
+
 def build_tower(
-    network: Any, samples: Any, requested: TowerConfig, size: tuple[int, int] | None
+    network: Any, samples: Any, requested: TowerConfig, images: ImageOptions
 ) -> tuple[Tower, BatchLoader]:
     """Build an untrained tower for the samples, and return it with their loader.
 
@@ -163,10 +247,11 @@ def build_tower(
         kind, (reader, body) = "pretrained", load_backbone(network, samples)
     elif isinstance(network, nn.Module):
         kind, body = "module", copy.deepcopy(network).cpu().float()
-        reader = _read_for_module(body, samples, size)
+        reader = _read_for_module(body, samples, images.size)
     else:
-        kind = _FOR_KIND[kind_of(samples)] if network == "auto" else network
-        reader = _read_for_built_in(kind, samples, size)
+        kind = _choose_network(network, samples, images.size)
+        reader = _read_for_built_in(kind, samples, images.size)
+    reader = _with_levels(reader, images)
     loader, config = reader.open(samples), replace(requested, kind=kind)
     if body is not None:
         probe = embed(
@@ -174,53 +259,24 @@ def build_tower(
         )
         frozen = not any(weight.requires_grad for weight in body.parameters())
         config = replace(config, n_outputs=probe.shape[1], frozen=frozen)
-    elif isinstance(reader, ImageReader) and kind != "cnn":
-        config = replace(config, n_outputs=int(np.prod(reader.shape)), frozen=True)
+    elif isinstance(reader, ImageReader | SignalReader) and kind in ("mlp", "linear"):
+        config = replace(config, n_outputs=loader.take(np.arange(1)).numel(), frozen=True)
     config = replace(config, n_components=requested.n_components or config.n_outputs or 128)
     encoder = build_encoder(config, reader, body)
     return Tower(reader, config, encoder, _summarise(reader, samples)), loader
 
 
-def share_tower(tower: Tower, samples: Any) -> tuple[Tower, BatchLoader]:
+def share_tower(tower: Tower, samples: Any, images: ImageOptions) -> tuple[Tower, BatchLoader]:
     """Build a second domain's tower, which shares the weights and has its own statistics."""
     reader = tower.reader
     if isinstance(reader, TableReader):
         reader.open(samples)  # checks the number of features
         reader = TableReader.fit(samples)
     elif isinstance(reader, ImageReader):
-        reader = replace(ImageReader.fit(samples, None), shape=reader.shape)
+        reader = _with_levels(replace(ImageReader.fit(samples, None), shape=reader.shape), images)
+    elif isinstance(reader, SignalReader):
+        reader.open(samples).take(np.arange(1))  # checks the number of channels
+        own = SignalReader.fit(samples, reader.allows_other_lengths)
+        reader = replace(own, length=reader.length)
     encoder = copy.deepcopy(tower.encoder, {id(w): w for w in tower.encoder.parameters()})
     return Tower(reader, tower.config, encoder, _summarise(reader, samples)), reader.open(samples)
-
-
-def cache_frozen_features(
-    tower: Tower, loader: BatchLoader, device: torch.device, batch_size: int
-) -> tuple[Encoder, BatchLoader]:
-    """Return the part of a tower that trains, and its input. A frozen body runs once, here."""
-    encoder = tower.encoder
-    if not tower.config.frozen:
-        return encoder, loader
-    features = embed(encoder.body.eval().to(device), loader, device, batch_size)
-    encoder.body.cpu()
-    head = copy.copy(encoder)
-    head._modules = {"body": nn.Identity(), "projection": encoder.projection}
-    return head, BatchLoader(len(features), lambda rows: torch.from_numpy(features[rows]))
-
-
-def initialise_from_data(parts: list[tuple[Encoder, BatchLoader]], shared: bool) -> None:
-    """Fit the scalers, and start each MLP as a projection that keeps the distances."""
-    starts: list[tuple[MLP, Tensor]] = []
-    for encoder, loader in parts:
-        rows: Array = evenly_spaced_rows(loader.n_rows, 2000)
-        if isinstance(encoder.projection, nn.Sequential):
-            scaler, head = encoder.projection
-            assert isinstance(scaler, FeatureScaler)
-            assert isinstance(head, MLP)
-            scaler.fit(features := loader.take(rows))
-            starts.append((head, scaler(features)))
-        elif isinstance(encoder.body, MLP):
-            starts.append((encoder.body, loader.take(rows)))
-    if shared and starts:
-        starts = [(starts[0][0], torch.cat([features for _, features in starts]))]
-    for perceptron, features in starts:
-        perceptron.start_from(features)

@@ -49,6 +49,10 @@ class Augmentation(BaseEstimator):
         Whether to flip each batch as a whole and rotate it by a multiple of 90 degrees, which
         makes up to eight classes of each. With "auto", an estimator does so if it has over 100
         classes and the test behind ``flip="auto"`` plainly fails, as for handwritten characters.
+    class_warp : float, default=0.0
+        The deviation, as a share of the side, of a smooth warp that an estimator gives alike to all
+        the images of a class in a batch, with a flip of half of the classes. It makes new classes
+        of images that line up. Outside an estimator, which knows the classes, it does nothing.
 
     Examples
     --------
@@ -66,17 +70,21 @@ class Augmentation(BaseEstimator):
     lighting: float = 0.3
     flip: bool | str = "auto"
     rotate90: bool | str = "auto"
+    class_warp: float = 0.0
 
     # The released name of rotate90 also works as an attribute and in a grid search.
     turn = attribute_alias("rotate90")
     set_params = keyword_aliases(turn="rotate90")(BaseEstimator.set_params)
 
-    @keyword_aliases(pictures="images")
-    def __call__(self, images: Tensor) -> Tensor:
-        for name in ("shift", "rotation", "scale", "shear", "lighting"):
+    def _check_parameters(self) -> None:
+        for name in ("shift", "rotation", "scale", "shear", "lighting", "class_warp"):
             check_number(name, getattr(self, name), allow_low=True)
         check_flag_or_auto("flip", self.flip)
         check_flag_or_auto("rotate90", self.rotate90)
+
+    @keyword_aliases(pictures="images")
+    def __call__(self, images: Tensor) -> Tensor:
+        self._check_parameters()
         if self.rotate90 != "auto" and self.rotate90:
             (images,) = rotate_together((images,), *torch.randint(2, (3,)).tolist())
         n_images, _, height, width = images.shape

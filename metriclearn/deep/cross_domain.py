@@ -1,13 +1,16 @@
 """This module holds the estimator with two towers."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
+from torch.nn import functional
 
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
@@ -17,16 +20,73 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import estimator_parameters
-from metriclearn.deep._base import BaseSiamese, check_network
-from metriclearn.deep._paired_warps import look_aligned, slight_augmentation
-from metriclearn.deep._readers.samples import BatchLoader, as_samples, count, kind_of
-from metriclearn.deep._supervision import LabelSupervision, Supervision
-from metriclearn.deep._towers import Tower, build_tower, share_tower
+from metriclearn.deep._base import BaseSiamese
+from metriclearn.deep._parameters import check_network
+from metriclearn.deep._readers.samples import (
+    BatchLoader,
+    as_samples,
+    count,
+    evenly_spaced_rows,
+    kind_of,
+)
+from metriclearn.deep._towers import Tower, TowerConfig, build_tower, share_tower
+from metriclearn.deep._training.fit import Labelled
+from metriclearn.deep._training.objective import learns_classes
+from metriclearn.deep._training.supervision import LabelSupervision, Supervision
 from metriclearn.deep.augmentation import Augmentation
+from metriclearn.deep.siamese import Siamese
 
 DOMAINS = ("a", "b")
+# With fewer pairs, pixels could find the partners by chance.
+MIN_ALIGNED_PAIRS = 16
+# Position tells aligned objects apart, so each image moves only slightly on its own.
+FOR_ALIGNED = Augmentation(
+    shift=0.02, rotation=2.0, scale=0.02, shear=0.02, flip=False, class_warp=0.025
+)
 
 
+def _pixel_patterns(loader: BatchLoader) -> torch.Tensor:
+    images = loader.take(evenly_spaced_rows(loader.n_rows, 100)).mean(dim=1, keepdim=True)
+    rows = functional.adaptive_avg_pool2d(images, 32).flatten(1)
+    rows = functional.normalize(rows - rows.mean(dim=1, keepdim=True))
+    return functional.normalize(rows - rows.mean(dim=0))
+
+
+def _look_aligned(first: BatchLoader, second: BatchLoader) -> bool:
+    """Return whether the correlation of their pixels alone finds most images' partners."""
+    if first.n_rows < MIN_ALIGNED_PAIRS:
+        return False
+    found = (_pixel_patterns(first) @ _pixel_patterns(second).T).abs().argmax(dim=1)
+    return bool((found == torch.arange(len(found))).float().mean() > 0.5)
+
+
+def _labelled(X_a: SamplesLike, X_b: SamplesLike, y: Any, y_b: Any = None) -> Labelled:
+    domains = [as_samples(X_a), as_samples(X_b)]
+    n_a, n_b = map(count, domains)
+    if y_b is not None:
+        (names_a, in_a), (names_b, in_b) = encode_labels(y, n_a), encode_labels(y_b, n_b)
+        if not set(names_a) & set(names_b):
+            raise ValueError("y and y_b have no class in common.")
+        return Labelled(domains, *encode_labels([*names_a[in_a].tolist(), *names_b[in_b].tolist()]))
+    if n_a != n_b:
+        raise ValueError(
+            f"X_a has {n_a} rows and X_b has {n_b}. Pair them row by row, or pass y_b."
+        )
+    names, codes = encode_labels(np.arange(n_a) if y is None else y, n_a)
+    return Labelled(domains, names, np.tile(codes, 2))
+
+
+def _with_shared_parameters(estimator: Any) -> Any:
+    """Put the documentation of Siamese's parameters before that of the estimator's own."""
+    if estimator.__doc__ and Siamese.__doc__:
+        heading = "Parameters\n----------\n"
+        shared = inspect.cleandoc(Siamese.__doc__).partition(heading)[2].partition("\n\n")[0]
+        own = inspect.cleandoc(estimator.__doc__)
+        estimator.__doc__ = own.replace(heading, f"{heading}{shared}\n") + "\n"
+    return estimator
+
+
+@_with_shared_parameters
 @estimator_parameters
 class CrossDomainSiamese(BaseSiamese):
     """A two-tower network embeds two kinds of sample, such as sketches and photos, in one space.
@@ -36,72 +96,6 @@ class CrossDomainSiamese(BaseSiamese):
 
     Parameters
     ----------
-    network : str, Pretrained or torch.nn.Module, default="auto"
-        The network to train. "auto" takes "mlp" for tables, "cnn" for images, "text" for strings
-        and "sequence" for lists of tokens. "linear" is one layer. A module is copied, and never
-        trained in place.
-    n_components : int or None, default=128
-        The length of an embedding. A module with another output width gets a linear layer, and
-        None keeps its width.
-    normalize : bool, default=True
-        Whether to scale each embedding to length 1.
-    loss : str, default="supcon"
-        One of "supcon", "multi_similarity", "triplet", "contrastive", "cosine", "logistic" and
-        "chi2". The last two also train a head for ``score_embeddings``.
-    margin : float, optional
-        The margin of the loss. Each loss has its own default, and "logistic" and "chi2" have none.
-    mining : {"semi-hard", "hard", "all"}, default="semi-hard"
-        Which triplets of a labelled batch count, for ``loss="triplet"``.
-    remine_every : int, optional
-        The number of steps between searches of the whole training set for hard negatives, which
-        later batches then include. It needs class labels. By default there is no such search.
-    classification_weight : float, default=0.0
-        The weight of an added cross-entropy loss on the classes. It needs class labels.
-    width : int, optional
-        The number of hidden units or channels in a built-in network. Each has its own default.
-    image_size : int or tuple of (height, width), optional
-        The size to which images are resized. The default is their median size, which built-in
-        networks reduce to at most 64 pixels a side.
-    augment : "auto", False or callable, default="auto"
-        The function applied to each training batch. "auto" is
-        :class:`~metriclearn.deep.Augmentation` for images, and none for other samples.
-    batch_size : int, default=128
-        The number of samples in a batch, in training and in ``transform``.
-    n_per_class : int, default=4
-        The number of samples of each class in a batch. It is raised where classes are few.
-    learning_rate : float, optional
-        The peak of a schedule that rises briefly and falls to zero. Each network has its default.
-    max_epochs : int, optional
-        The limit on epochs. With neither limit, a fit takes 30 epochs, or 150 steps if that is
-        more.
-    max_time : float, optional
-        The limit in seconds. The schedule ends at whichever limit comes first. Computing frozen
-        features does not count. A fit that the clock bounds is not reproducible.
-    early_stopping : bool, default=False
-        Whether to hold out validation data, stop when its score no longer improves, and restore
-        the weights of the best epoch.
-    validation_fraction : float, default=0.1
-        The share of the data that early stopping holds out.
-    n_iter_no_change : int, default=10
-        The number of epochs without improvement after which early stopping ends the fit.
-    warm_start : bool, default=False
-        Whether to train the last fit's network further, with its vocabulary and scaling, on a new
-        schedule.
-    checkpoint : str or path, optional
-        A file that keeps the state of the fit, and from which the same fit resumes.
-        See :doc:`/large_problems`, also for training under ``torchrun``.
-    checkpoint_every : int, default=500
-        The number of steps between checkpoints.
-    device : str or torch.device, default="auto"
-        Where the network runs. "auto" takes a GPU if there is one, other than Apple's "mps".
-        ``transform`` uses the CPU if the device is absent.
-    n_jobs : int, optional
-        The number of threads for distances and for the search for hard negatives. The network
-        follows ``torch.set_num_threads``.
-    verbose : bool, default=False
-        Whether to show a progress bar.
-    random_state : int, RandomState or Generator, optional
-        The seed of the initial weights, the batches and the augmentation.
     network_b : str, Pretrained or torch.nn.Module, optional
         The network of the second tower, if it differs from the first.
     shared : bool or "auto", default="auto"
@@ -119,18 +113,14 @@ class CrossDomainSiamese(BaseSiamese):
         Whether the towers share their weights.
     aligned_ : bool
         Whether training warped the two images of each object alike.
-    head_ : VerificationLoss or None
-        The trained head of the "logistic" or "chi2" loss.
-    history_ : list of dict
-        One entry for each epoch, with "epoch", "seconds", "loss" and, under early stopping,
-        "validation_score".
-    best_validation_score_ : float or None
-        The chance that a held-out similar pair is nearer than a dissimilar one, at the best epoch.
-        It is None without early stopping.
-    n_iter_ : int
-        The number of epochs, of which the last may be partial.
-    n_steps_ : int
-        The number of optimiser steps.
+    network_type_, width_, image_size_, pixel_range_, mirror_, augment_, input_noise_ : tuple
+        What the parameters of the network and its input came to, for each tower.
+    head_, loss_, history_, best_epoch_, best_validation_score_, n_iter_, n_steps_ : object
+        As for :class:`~metriclearn.Siamese`.
+    optimizer_, learning_rate_, weight_decay_, scheduler_, max_epochs_, device_, precision_ : object
+        What the parameters of the optimisation came to.
+    margin_, n_per_class_, early_stopping_, validation_split_, scoring_, refit_ : object
+        What the parameters of the loss, the batches and the validation came to.
 
     References
     ----------
@@ -161,7 +151,9 @@ class CrossDomainSiamese(BaseSiamese):
         check_flag_or_auto("shared", self.shared)
         check_flag_or_auto("aligned", self.aligned)
 
-    def _build_towers(self, domains: list[Any]) -> list[tuple[Tower, BatchLoader]]:
+    def _build_towers(
+        self, domains: list[Any], requested: TowerConfig
+    ) -> list[tuple[Tower, BatchLoader]]:
         first, second = domains
         may_share = self.network_b is None and kind_of(first) == kind_of(second)
         if self.shared == "auto":
@@ -172,17 +164,17 @@ class CrossDomainSiamese(BaseSiamese):
             )
         else:
             self.shared_ = bool(self.shared)
-        requested, size = self._requested_config(), self._image_size()
+        images = self._image_options()
         if self.shared_ and kind_of(first) in ("text", "sequence"):
-            tower, _ = build_tower(self.network, [*first, *second], requested, size)
+            tower, _ = build_tower(self.network, [*first, *second], requested, images)
             return [(tower, tower.reader.open(samples)) for samples in domains]
-        built = build_tower(self.network, first, requested, size)
+        built = build_tower(self.network, first, requested, images)
         if self.shared_:
-            return [built, share_tower(built[0], second)]
+            return [built, share_tower(built[0], second, images)]
         network = self.network if self.network_b is None else self.network_b
         check_network("network_b", network)
         requested = replace(requested, n_components=built[0].config.n_components)
-        return [built, build_tower(network, second, requested, size)]
+        return [built, build_tower(network, second, requested, images)]
 
     def _augmentations(
         self, built: list[tuple[Tower, BatchLoader]], supervision: Supervision
@@ -195,7 +187,7 @@ class CrossDomainSiamese(BaseSiamese):
         is_paired = np.array_equal(supervision.codes, np.tile(np.arange(first.n_rows), 2))
         may_warp = is_paired and all(isinstance(each, Augmentation) for each in augmentations)
         if self.aligned == "auto":
-            self.aligned_ = may_warp and has_default_augment and look_aligned(first, second)
+            self.aligned_ = may_warp and has_default_augment and _look_aligned(first, second)
         elif self.aligned and not may_warp:
             raise ValueError(
                 "aligned=True needs paired images without y, and the built-in augmentation "
@@ -203,9 +195,33 @@ class CrossDomainSiamese(BaseSiamese):
             )
         else:
             self.aligned_ = bool(self.aligned)
-        if self.aligned_ and has_default_augment:
-            return [slight_augmentation(), slight_augmentation()]
-        return augmentations
+        if not self.aligned_:
+            return augmentations
+        augment = clone(FOR_ALIGNED if has_default_augment else self.augment)
+        return [augment.set_params(class_warp=augment.class_warp or FOR_ALIGNED.class_warp)] * 2
+
+    def _check_columns(self, samples: Any, domain: str) -> None:
+        expected = self._columns[DOMAINS.index(domain)]
+        if expected and list(map(str, getattr(samples, "columns", expected))) != expected:
+            raise ValueError(f"Domain {domain!r} must have the fit's columns, in the same order.")
+
+    def _fit(
+        self, data: Labelled, X_val: Any, y_val: Any, is_partial: bool = False, classes: Any = None
+    ) -> Self:
+        with unchanged_on_error(self):
+            self._check_parameters()
+            validation = None
+            if X_val is not None or y_val is not None:
+                if not (isinstance(X_val, tuple | list) and len(X_val) == 2):
+                    raise ValueError("X_val must hold the rows of both domains, as (A, B).")
+                validation = _labelled(X_val[0], X_val[1], y_val)
+            if not ((is_partial or self.warm_start) and hasattr(self, "network_")):
+                self._columns = [list(map(str, getattr(X, "columns", []))) for X in data.domains]
+            for part in filter(None, (data, validation)):
+                for samples, domain in zip(part.domains, DOMAINS, strict=True):
+                    self._check_columns(samples, domain)
+            self._train(data, validation, is_partial, classes)
+        return self
 
     def fit(
         self,
@@ -214,6 +230,8 @@ class CrossDomainSiamese(BaseSiamese):
         y: ArrayLike | None = None,
         *,
         y_b: ArrayLike | None = None,
+        X_val: Any = None,
+        y_val: ArrayLike | None = None,
     ) -> Self:
         """Learn from paired rows, or from labels that the domains share.
 
@@ -225,38 +243,59 @@ class CrossDomainSiamese(BaseSiamese):
             The class of each row. By default each object is its own class.
         y_b : array-like of shape (n_samples_b,), optional
             The classes of X_b, if its rows are not paired with those of X_a.
+        X_val : tuple of (samples, samples), optional
+            Paired validation rows of the two domains, which are scored after each epoch.
+        y_val : array-like, optional
+            The class of each validation pair. By default each object is its own class.
 
         Returns
         -------
         self
             The fitted estimator.
         """
-        with unchanged_on_error(self):
-            self._check_parameters()
-            domains = [as_samples(X_a), as_samples(X_b)]
-            n_a, n_b = map(count, domains)
-            if y_b is not None:
-                (names_a, in_a), (names_b, in_b) = encode_labels(y, n_a), encode_labels(y_b, n_b)
-                if not set(names_a) & set(names_b):
-                    raise ValueError("y and y_b have no class in common.")
-                _, codes = encode_labels([*names_a[in_a].tolist(), *names_b[in_b].tolist()])
-            elif n_a == n_b:
-                codes = np.tile(encode_labels(np.arange(n_a) if y is None else y, n_a)[1], 2)
-            else:
-                raise ValueError(
-                    f"X_a has {n_a} rows and X_b has {n_b}. Pair them row by row, or pass y_b."
-                )
-            sizes, is_b = (self.batch_size, self.n_per_class), np.arange(n_a + n_b) >= n_a
-            self._train(domains, partial(LabelSupervision, codes, *sizes, domains=is_b))
-            self._columns = [list(map(str, getattr(X, "columns", []))) for X in domains]
-        return self
+        return self._fit(_labelled(X_a, X_b, y, y_b), X_val, y_val)
+
+    def partial_fit(
+        self,
+        X_a: SamplesLike,
+        X_b: SamplesLike,
+        y: ArrayLike | None = None,
+        *,
+        y_b: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
+        X_val: Any = None,
+        y_val: ArrayLike | None = None,
+    ) -> Self:
+        """Train for one more epoch on these samples, as :meth:`Siamese.partial_fit` does.
+
+        Parameters
+        ----------
+        X_a, X_b : samples
+            The two domains. Row i of each shows one object, unless ``y_b`` is given.
+        y : array-like of shape (n_samples_a,), optional
+            The class of each row. By default each object is its own class.
+        y_b : array-like of shape (n_samples_b,), optional
+            The classes of X_b, if its rows are not paired with those of X_a.
+        classes : array-like, optional
+            All the classes that will come, for a loss that has weights for each.
+        X_val : tuple of (samples, samples), optional
+            Paired validation rows of the two domains, which are scored after each epoch.
+        y_val : array-like, optional
+            The class of each validation pair. By default each object is its own class.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+        """
+        if y is None and learns_classes(self):
+            raise ValueError("This loss has weights for each class, so partial_fit needs y.")
+        return self._fit(_labelled(X_a, X_b, y, y_b), X_val, y_val, True, classes)
 
     def _embed(self, X: SamplesLike, domain: str = "a") -> Array:
         check_is_fitted(self, "network_")
         check_option("domain", domain, DOMAINS)
-        samples, expected = as_samples(X), self._columns[DOMAINS.index(domain)]
-        if expected and list(map(str, getattr(samples, "columns", expected))) != expected:
-            raise ValueError(f"Domain {domain!r} must have the fit's columns, in the same order.")
+        self._check_columns(samples := as_samples(X), domain)
         return self._embed_domain(samples, DOMAINS.index(domain))
 
     def _embed_other(self, B: SamplesLike) -> Array:

@@ -1,5 +1,6 @@
 """This module holds the losses. Each takes a labelled batch, pairs or triplets."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,11 @@ from metriclearn.deep.miners import (
 def _mean(values: Tensor, mask: Tensor) -> Tensor:
     """Return the mean of the masked values, or 0 if there are none."""
     return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+
+
+def _soft_maximum(values: Tensor, mask: Tensor) -> Tensor:
+    """Return ``log(1 + Σ exp(value))`` over the masked values of each row."""
+    return functional.pad(values.where(mask, -torch.inf), (0, 1)).logsumexp(dim=1)
 
 
 class Loss(nn.Module):
@@ -319,13 +325,9 @@ class MultiSimilarityLoss(_CosineSimilarityLoss):
         self.alpha, self.beta = alpha, beta
 
     def reduce(self, table: Tensor, positive: Tensor, negative: Tensor, listed: bool) -> Tensor:
-        def soft_maximum(values: Tensor, mask: Tensor, sharpness: float) -> Tensor:
-            exponents = functional.pad((sharpness * values).where(mask, -torch.inf), (0, 1))
-            return exponents.logsumexp(dim=1).mean() / sharpness
-
         excess = table - self.margin
-        pull = soft_maximum(-excess, positive, self.alpha)
-        return pull + soft_maximum(excess, negative, self.beta)
+        pull = _soft_maximum(-self.alpha * excess, positive).mean() / self.alpha
+        return pull + _soft_maximum(self.beta * excess, negative).mean() / self.beta
 
 
 class SupConLoss(_CosineSimilarityLoss):
@@ -495,6 +497,117 @@ class ClassificationLoss(nn.Module):
                 "Each class has its own weights, so labels must be the same numbers from 0 to "
                 "n_classes - 1 in every batch. Encode them once, as with LabelEncoder."
             )
-        directions = functional.normalize(self.directions.to(embeddings.dtype))
-        logits = self.scale * (functional.normalize(embeddings) @ directions.T)
-        return functional.cross_entropy(logits, torch.as_tensor(labels).to(logits.device).long())
+        labels = torch.as_tensor(labels).to(embeddings.device).long()
+        # A shorter embedding is a nested one, and meets the first numbers of each direction.
+        directions = self.directions[:, : embeddings.shape[1]].to(embeddings.dtype)
+        cosines = functional.normalize(embeddings) @ functional.normalize(directions).T
+        return self._reduce(cosines, labels)
+
+    def _reduce(self, cosines: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self.scale * cosines, labels)
+
+
+class ArcFaceLoss(ClassificationLoss):
+    """The ArcFace loss classifies by cosine, after adding a margin to the true class's angle.
+
+    With θ the angle to a class's direction, it is the cross-entropy of ``scale * cos θ``, in which
+    the true class has ``cos(θ + margin)``. Past an angle of π, where the cosine would rise again,
+    it has ``cos θ - margin * sin(margin)``. Give the loss's parameters to the optimiser.
+
+    Parameters
+    ----------
+    n_components : int
+        The length of an embedding.
+    n_classes : int
+        The number of classes.
+    margin : float, default=0.5
+        The added angle, in radians.
+    scale : float, default=16.0
+        The factor that turns cosines into logits. The paper takes 64, for tens of thousands of
+        classes.
+
+    Attributes
+    ----------
+    directions : Parameter of shape (n_classes, n_components)
+        The learned direction of each class.
+
+    References
+    ----------
+    Deng, Guo, Xue and Zafeiriou (2019). ArcFace: Additive Angular Margin Loss for Deep Face
+    Recognition. CVPR.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import ArcFaceLoss
+    >>> ArcFaceLoss(2, n_classes=4)(torch.zeros(1, 2), torch.tensor([3])).detach()
+    tensor(8.7696)
+    """
+
+    def __init__(
+        self, n_components: int, n_classes: int, margin: float = 0.5, scale: float = 16.0
+    ) -> None:
+        super().__init__(n_components, n_classes, scale)
+        check_number("margin, in radians,", margin, high=math.pi / 2, allow_low=True)
+        check_number("scale", scale)
+        self.margin = margin
+
+    def _reduce(self, cosines: Tensor, labels: Tensor) -> Tensor:
+        own, margin = cosines.gather(1, labels[:, None]), self.margin
+        sines = (1 - own.square()).clamp(min=1e-12).sqrt()  # the root has no slope at 0
+        widened = own * math.cos(margin) - sines * math.sin(margin)
+        widened = widened.where(own >= -math.cos(margin), own - margin * math.sin(margin))
+        return super()._reduce(cosines.scatter(1, labels[:, None], widened), labels)
+
+
+class ProxyAnchorLoss(ClassificationLoss):
+    """The Proxy-Anchor loss makes a learned proxy of each class the anchor for a whole batch.
+
+    With cos the cosine between a proxy and a sample, it is the sum of two means::
+
+        log(1 + Σ_own samples exp(-scale (cos - margin)))    over the proxies of the batch's classes
+        log(1 + Σ_other samples exp(scale (cos + margin)))   over all the proxies
+
+    Give the loss's parameters to the optimiser.
+
+    Parameters
+    ----------
+    n_components : int
+        The length of an embedding.
+    n_classes : int
+        The number of classes.
+    margin : float, default=0.1
+        The cosine that a class's samples should exceed. Others should stay below its negative.
+    scale : float, default=32.0
+        The sharpness of the soft maxima.
+
+    Attributes
+    ----------
+    directions : Parameter of shape (n_classes, n_components)
+        The proxy of each class.
+
+    References
+    ----------
+    Kim, Kim, Cho and Kwak (2020). Proxy Anchor Loss for Deep Metric Learning. CVPR.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from metriclearn.deep.losses import ProxyAnchorLoss
+    >>> ProxyAnchorLoss(2, n_classes=4)(torch.zeros(1, 2), torch.tensor([3])).detach()
+    tensor(5.6699)
+    """
+
+    def __init__(
+        self, n_components: int, n_classes: int, margin: float = 0.1, scale: float = 32.0
+    ) -> None:
+        super().__init__(n_components, n_classes, scale)
+        check_number("margin", margin, allow_low=True)
+        check_number("scale", scale)
+        self.margin = margin
+
+    def _reduce(self, cosines: Tensor, labels: Tensor) -> Tensor:
+        own = functional.one_hot(labels, cosines.shape[1]).bool().T
+        pull = _soft_maximum(self.scale * (self.margin - cosines.T), own)
+        push = _soft_maximum(self.scale * (self.margin + cosines.T), ~own)
+        return _mean(pull, own.any(dim=1)) + push.mean()

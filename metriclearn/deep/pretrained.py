@@ -36,7 +36,8 @@ class Pretrained(MetricLearner):
     Parameters
     ----------
     name_or_folder : str or path
-        The model's name on the hub, such as "facebook/dinov2-small", or a folder with its files.
+        The model's name on the hub, such as "facebook/dinov2-small" or "timm/resnet18.a1_in1k", or
+        a folder with its files. The models of timm need the extra ``timm``.
     freeze : bool, default=True
         As a ``network``, whether to compute the model's features once and train a small network on
         them. False also fine-tunes the model itself, at a lower learning rate.

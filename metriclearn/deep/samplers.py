@@ -34,6 +34,8 @@ class BalancedBatchSampler:
 
     Attributes
     ----------
+    n_per_class : int
+        The number of rows that it draws from a class that has so many.
     hard_negatives : ndarray of shape (n_samples, k) or None
         Set it to the result of :func:`~metriclearn.deep.miners.closest_dissimilar`. Every drawn
         class is then followed by a close row of another class, with rows of that row's class.
@@ -69,7 +71,7 @@ class BalancedBatchSampler:
             classes.order.argsort()
         ]
         fills_batch = -(-batch_size // np.count_nonzero(self._sizes > 1))
-        self._quota = min(max(n_per_class, int(fills_batch)), batch_size // 2)
+        self.n_per_class = min(max(n_per_class, int(fills_batch)), batch_size // 2)
         self._domains = None if domains is None else np.asarray(domains, dtype=bool)
         self.generator = make_generator(random_state)
         self.hard_negatives: Array | None = None
@@ -77,12 +79,12 @@ class BalancedBatchSampler:
     def _rows_of(self, label: int) -> Array:
         members = self._classes.order[slice(*self._classes.bounds[label : label + 2])]
         if self._domains is None:
-            count = min(self._quota, len(members))
+            count = min(self.n_per_class, len(members))
             return members[self.generator.choice(len(members), count, replace=False)]
         members = self.generator.permutation(members)
         sides = self._domains[members]
         turns = np.where(sides, np.cumsum(sides), np.cumsum(~sides))
-        return members[np.argsort(turns, kind="stable")[: self._quota]]
+        return members[np.argsort(turns, kind="stable")[: self.n_per_class]]
 
     def _class_order(self) -> Array:
         """Draw enough classes for a batch. The first has positives, and singletons are few."""

@@ -36,7 +36,14 @@ ADDED_IN_2: dict[str, Fields] = {
     "SCML": {"impostors": "nearest"},
     "BaseLMNN": {"backend": "threads", "device": "auto", "max_anchors": None, "anchors_": None},
     "SoftNeighborLearner": {"max_anchors": None, "anchors_": None},
-    "BaseSiamese": {"checkpoint": None, "checkpoint_every": 500},
+    "Augmentation": {"class_warp": 0.0},
+    "BaseSiamese": {
+        **dict.fromkeys(["checkpoint", "callbacks", "matryoshka_dims", "pixel_range"]),
+        **dict.fromkeys(["input_noise", "mirror", "optimizer", "scheduler", "precision"], "auto"),
+        **dict.fromkeys(["validation_split", "scoring", "refit"], "auto"),
+        **{"weight_decay": None, "backbone_lr_factor": 0.03, "scheduler_interval": "epoch"},
+        **{"checkpoint_every": 500, "n_workers": 0, "cache_size": 100},
+    },
     "Pretrained": {
         **dict.fromkeys(["prompts", "prompt_name", "max_tokens"]),
         **{"batch_size": 32, "device": "auto"},

@@ -27,8 +27,6 @@ from metriclearn.deep._readers.samples import (
 
 # Larger images are reduced to this side unless a size is given.
 LONGEST_SIDE = 64
-# Decoded files are kept if they all fit in this many bytes, and are otherwise read for each batch.
-MAX_CACHED_BYTES = 2**29
 
 
 def _as_array(sample: Any) -> tuple[Array, str]:
@@ -84,11 +82,6 @@ class ImageReader:
             white = max(1.0, white) if 0 < white < 2 else 255.0
         channels, *sides = np.array(shapes).T
         typical = np.median(sides, axis=1)
-        if not size and typical[1] <= 4 and typical[0] > longest:
-            raise ValueError(
-                f"Samples of shape {shapes[0][1:]} look like signals, not images. Flatten them to "
-                "rows, pass a torch module as network, or set image_size if they are images."
-            )
         height, width = size or np.ceil(typical * min(1, longest / typical.max()))
         return cls([int(channels.max()), int(height), int(width)], black, white)
 
@@ -131,15 +124,6 @@ class ImageReader:
 
             return BatchLoader(len(samples), take_block)
 
-        # A Dataset may change its samples at random, so they are never kept.
-        fits = 4 * len(samples) * np.prod(self.shape) <= MAX_CACHED_BYTES
-        keeps = fits and not isinstance(samples, DatasetField)
-        kept: dict[int, torch.Tensor] = {}
-
-        def read(row: Any) -> torch.Tensor:
-            image = kept[row] if row in kept else self._read(samples[row], row)
-            if keeps:
-                kept[row] = image
-            return image
-
-        return BatchLoader(len(samples), lambda rows: torch.cat([read(row) for row in rows]))
+        return BatchLoader(
+            len(samples), lambda rows: torch.cat([self._read(samples[row], row) for row in rows])
+        )

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from PIL import Image
 from scipy import sparse
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from metriclearn._images import image_suffixes, list_images
 from metriclearn._typing import Array, SamplesLike
@@ -36,8 +36,11 @@ class DatasetField(Sequence):
     """This view lists the samples, or the labels, of a Dataset of ``(sample, label)``."""
 
     def __init__(self, dataset: Any, field: int = 0) -> None:
-        if not hasattr(dataset, "__len__"):
-            raise ValueError("A Dataset needs a length and indexing, because batches pick rows.")
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+            raise ValueError(
+                "A Dataset needs a length and indexing, because batches pick rows. Give a stream "
+                "to partial_fit, a part at a time."
+            )
         self._dataset, self._field = dataset, field
 
     def __len__(self) -> int:
@@ -82,6 +85,11 @@ def as_samples(X: SamplesLike) -> Any:
     if isinstance(X, str | bytes | PathLike | Image.Image):
         raise ValueError(
             "X is a single sample, and not a folder. Pass a list of samples, even of only one."
+        )
+    if isinstance(X, DataLoader):
+        raise ValueError(
+            "X is a DataLoader, but training draws its own batches. Pass X.dataset, and set "
+            "batch_size and n_workers on the estimator."
         )
     X = DatasetField(X) if isinstance(X, Dataset) else unwrap(X)
     if not (isinstance(X, Sequence | np.ndarray) or sparse.issparse(X) or hasattr(X, "columns")):

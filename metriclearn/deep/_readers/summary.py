@@ -19,6 +19,7 @@ SCALE_FACTOR = 8
 _NAMES = {
     "table": "rows of numbers",
     "images": "images",
+    "signals": "signals",
     "text": "strings",
     "sequence": "lists of tokens",
 }
@@ -61,7 +62,7 @@ class InputSummary:
             return cls(kind, [], None, 0.0)
         shape: list[int] = []
         extremes = []
-        for sample in _probe(samples, 64 if kind == "images" else 512):
+        for sample in _probe(samples, 64 if kind in ("images", "signals") else 512):
             if not is_file_or_pil(sample):
                 shape = shape or list(np.shape(sample))
             elif not has_high_depth(sample := open_image(sample)):
@@ -73,6 +74,8 @@ class InputSummary:
     def check_kind(self, samples: Any) -> None:
         """Refuse samples that the reader would take for something that they are not."""
         found = kind_of(samples)
+        if self.kind == "signals" and found in ("table", "images"):
+            return  # their reader checks the shape
         if found in ("text", "images") and isinstance(first := samples[0], str):
             # Only files that exist show that strings are not text, which may end in ".png".
             is_path = self.kind == "images" or (found == "images" and isfile(first))

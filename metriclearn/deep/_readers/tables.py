@@ -23,8 +23,16 @@ from metriclearn.deep._readers.samples import (
 
 
 def _check_table(samples: Any) -> Samples:
-    samples = list(samples) if isinstance(samples, DatasetField) else samples
     return check_array(check_complete(samples), accept_sparse="csr", input_name="X")
+
+
+def _open_table(samples: Any) -> tuple[BatchLoader, int]:
+    """Return a loader of dense rows, and their width. A Dataset's rows are read when needed."""
+    if isinstance(samples, DatasetField):
+        loader = BatchLoader(len(samples), lambda rows: _check_table([samples[r] for r in rows]))
+        return loader, np.size(samples[0])
+    table = _check_table(samples)
+    return BatchLoader(table.shape[0], lambda rows: dense(table[rows])), table.shape[1]
 
 
 @dataclass
@@ -39,10 +47,10 @@ class TableReader:
 
     @classmethod
     def fit(cls, samples: Any) -> Self:
-        table, scaler = _check_table(samples), StandardScaler()
-        for block in row_blocks(table.shape[0], BLOCK_ENTRIES // table.shape[1]):
+        (table, width), scaler = _open_table(samples), StandardScaler()
+        for block in row_blocks(table.n_rows, BLOCK_ENTRIES // width):
             with np.errstate(over="ignore", invalid="ignore"):
-                scaler.partial_fit(dense(table[block]).astype(np.float64))
+                scaler.partial_fit(table.take(np.r_[block]).astype(np.float64))
         if not np.isfinite(scaler.var_).all():
             raise ValueError("The squares of some features overflow. Scale the features down.")
         varies = scaler.var_ > (1e-13 * scaler.mean_) ** 2
@@ -51,12 +59,12 @@ class TableReader:
         return cls(scaler.mean_, varies / np.sqrt(np.where(varies, scaler.var_, 1)))
 
     def open(self, samples: Any) -> BatchLoader:
-        table = _check_table(samples)
-        if table.shape[1] != len(self.means):
-            raise ValueError(f"X has {table.shape[1]} features, but the fit had {len(self.means)}.")
+        table, width = _open_table(samples)
+        if width != len(self.means):
+            raise ValueError(f"X has {width} features, but the fit had {len(self.means)}.")
         return BatchLoader(
-            table.shape[0],
-            lambda rows: torch.from_numpy((dense(table[rows]) - self.means) * self.scales),
+            table.n_rows,
+            lambda rows: torch.from_numpy((table.take(rows) - self.means) * self.scales),
         )
 
 

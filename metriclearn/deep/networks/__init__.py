@@ -4,6 +4,7 @@ from metriclearn.deep.networks._cnn import CNN
 from metriclearn.deep.networks._encoder import Encoder
 from metriclearn.deep.networks._mlp import MLP
 from metriclearn.deep.networks._sequence import SequenceNetwork
+from metriclearn.deep.networks._signal import SignalNetwork
 from metriclearn.deep.networks._text import TextNetwork
 
-__all__ = ["CNN", "MLP", "Encoder", "SequenceNetwork", "TextNetwork"]
+__all__ = ["CNN", "MLP", "Encoder", "SequenceNetwork", "SignalNetwork", "TextNetwork"]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from metriclearn._aliases import keyword_aliases
+from metriclearn.deep.networks._batch_norm import weigh_early_batches
 
 
 def _blur(size: int) -> Tensor:
@@ -57,15 +58,6 @@ class CNN(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Flatten(), output, nn.BatchNorm1d(n_components))
         self.down, self.across = nn.Buffer(_blur(height)), nn.Buffer(_blur(image_width).T)
 
-    def _weigh_early_batches(self) -> None:
-        """Raise batch norm's momentum at first, so that a short fit forgets the initial values."""
-        norms = [
-            layer for layer in self.layers if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)
-        ]
-        momentum = max(0.1, 2 / (2 + int(norms[0].num_batches_tracked or 0)))
-        for norm in norms:
-            norm.momentum = momentum
-
     @keyword_aliases(pictures="images")
     def forward(self, images: Tensor) -> Tensor:
         """Run the network on a batch.
@@ -86,5 +78,5 @@ class CNN(nn.Module):
         epsilon = 0.02 * contrast.mean(dim=(1, 2, 3), keepdim=True) + 1e-6
         both = torch.cat([2 * images - 1, detail * torch.rsqrt(contrast + epsilon)], dim=1)
         if self.training:
-            self._weigh_early_batches()
+            weigh_early_batches(self)
         return self.layers(both.contiguous(memory_format=torch.channels_last))

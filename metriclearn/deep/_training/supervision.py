@@ -1,54 +1,26 @@
-"""This module turns labels, pairs or triplets into training batches and a validation score."""
+"""This module turns labels, pairs or triplets into training batches, and those into a loss."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.metrics import roc_auc_score
-from torch import Tensor, nn
+from torch import Tensor
 
 from metriclearn._typing import Array
-from metriclearn.constraints import pairs_from_labels
-from metriclearn.deep.losses import ClassificationLoss, Loss
+from metriclearn.deep._training.criterion import Criterion
+from metriclearn.deep._training.validation import (
+    TOO_FEW_TO_HOLD_OUT,
+    Embed,
+    HoldOut,
+    Validation,
+    ValidationPairs,
+    choose_split,
+    rows_to_hold_out,
+    validation_of,
+)
 from metriclearn.deep.miners import closest_dissimilar
 from metriclearn.deep.samplers import BalancedBatchSampler
-from metriclearn.metrics import precision_at_1
-
-Embed = Callable[[Array], Array]
-TOO_FEW_TO_HOLD_OUT = (
-    "There is too little data to hold out positives and negatives and train on the rest. "
-    "Change validation_fraction, or set early_stopping=False."
-)
-
-
-class Criterion(nn.Module):
-    """The criterion holds the loss and the optional classification head."""
-
-    def __init__(self, loss: Loss, classifier: ClassificationLoss | None, weight: float) -> None:
-        super().__init__()
-        self.loss, self.classifier, self.weight = loss, classifier, weight
-
-
-class ValidationPairs(NamedTuple):
-    """These pairs of rows are held out from training, to score each epoch.
-
-    If ``matched``, similar pair i is compared with dissimilar pair i alone.
-    """
-
-    similar: Array
-    dissimilar: Array
-    matched: bool = False
-
-    def score(self, embed: Embed) -> float:
-        """Return the chance that a similar pair is nearer than a dissimilar one."""
-        rows, pairs = np.unique(np.vstack([self.similar, self.dissimilar]), return_inverse=True)
-        first, second = embed(rows)[pairs.reshape(-1, 2).T]
-        distances = np.linalg.norm(first - second, axis=1)
-        if self.matched:
-            return float(np.mean(np.less(*np.split(distances, 2))))
-        return float(roc_auc_score(np.arange(len(distances)) >= len(self.similar), distances))
 
 
 class Supervision(Protocol):
@@ -56,54 +28,40 @@ class Supervision(Protocol):
 
     rows: Array  # those that training uses
     n_batches: int  # in an epoch
-    validation: ValidationPairs | None
+    validation: Validation | None
 
-    def draw(self) -> Array: ...
+    def draw(self, generator: np.random.Generator) -> Array: ...
     def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor: ...
     def similar_pairs(self, limit: int) -> Array: ...
 
 
-def _validation_rows(codes: Array, fraction: float, generator: np.random.Generator) -> Array:
-    """Mark the rows to hold out: whole classes where classes are many, or else part of each."""
-    sizes = np.bincount(codes)
-    # Numbered by first appearance, so that the names of the classes do not matter.
-    usable = codes[np.sort(np.unique(codes, return_index=True)[1])]
-    usable = usable[sizes[usable] > 1]
-    if len(usable) >= 20 and len(usable) > np.median(sizes[usable]):
-        n_held = max(2, round(fraction * len(usable)))
-        return np.isin(codes, generator.choice(usable, n_held, replace=False))
-    held = np.zeros(len(codes), bool)
-    for label in usable[sizes[usable] >= 4]:
-        n_held = np.clip(round(fraction * sizes[label]), 2, sizes[label] - 2)
-        held[generator.choice(np.flatnonzero(codes == label), n_held, replace=False)] = True
-    return held
+def by_first_appearance(codes: Array) -> Array:
+    """Number the classes in the order in which they appear, so that their names do not matter."""
+    _, first_rows, codes = np.unique(codes, return_index=True, return_inverse=True)
+    return first_rows.argsort().argsort()[codes]
 
 
 class LabelSupervision:
-    """This supervision draws class-balanced batches from labelled rows."""
+    """This supervision draws class-balanced batches. The loss gets ``labels`` as they are."""
 
     def __init__(
         self,
-        codes: Array,
+        labels: Array,
         batch_size: int,
         n_per_class: int,
-        fraction: float,
+        hold_out: HoldOut,
         generator: np.random.Generator,
         domains: Array | None = None,
     ) -> None:
-        _, first_rows, codes = np.unique(codes, return_index=True, return_inverse=True)
-        self.codes = codes = first_rows.argsort().argsort()[codes]
-        self._generator, self.validation = generator, None
-        held = (
-            _validation_rows(codes, fraction, generator) if fraction else np.zeros(len(codes), bool)
-        )
+        self.labels, self.codes = labels, (codes := by_first_appearance(labels))
+        self._generator, self.split = generator, None
+        self.validation: Validation | None = None
+        held = np.zeros(len(codes), bool)
+        if hold_out.fraction:
+            self.split = choose_split(codes) if hold_out.split == "auto" else hold_out.split
+            held = rows_to_hold_out(codes, hold_out.fraction, self.split, generator)
+            self.validation = validation_of(codes, held, hold_out.scoring, generator)
         self.rows = np.flatnonzero(~held)
-        if fraction:
-            if min(len(set(codes[held])), len(set(codes[~held]))) < 2:
-                raise ValueError(TOO_FEW_TO_HOLD_OUT)
-            pairs, same = pairs_from_labels(codes[held], 10_000, random_state=generator)
-            pairs = np.flatnonzero(held)[pairs]
-            self.validation = ValidationPairs(pairs[same], pairs[~same])
         self.sampler = BalancedBatchSampler(
             codes[self.rows],
             batch_size,
@@ -113,29 +71,19 @@ class LabelSupervision:
         )
         self.n_batches = len(self.sampler)
 
-    def draw(self) -> Array:
+    def draw(self, generator: np.random.Generator) -> Array:
+        self.sampler.generator = generator
         return self.rows[self.sampler.draw()]
 
     def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
-        labels = torch.from_numpy(self.codes[rows]).to(embeddings.device)
-        loss = criterion.loss(embeddings, labels)
-        if criterion.classifier is None:
-            return loss
-        return loss + criterion.weight * criterion.classifier(embeddings, labels)
+        labels = torch.from_numpy(self.labels[rows]).to(embeddings.device)
+        return criterion.on_labels(embeddings, labels)
 
     def similar_pairs(self, limit: int) -> Array:
         shuffled = self._generator.permutation(self.rows)
         grouped = shuffled[np.argsort(self.codes[shuffled], kind="stable")]
         pairs = np.column_stack([grouped[:-1], grouped[1:]])
         return self._generator.permutation(pairs[np.equal(*self.codes[pairs.T])])[:limit]
-
-    def tells_classes_apart(self, embed: Embed) -> bool:
-        """Return whether nearest neighbours share a class nearer to always than to by chance."""
-        rows = np.unique(self.similar_pairs(256))
-        if len(set(codes := self.codes[rows])) < 2:
-            return False
-        chance = np.square(np.bincount(codes) / len(codes)).sum()
-        return bool(precision_at_1(embed(rows), codes) > (1 + chance) / 2)
 
     def hard_negatives(self, embed: Embed, n_jobs: int | None) -> Array:
         return closest_dissimilar(embed(self.rows), self.codes[self.rows], n_jobs=n_jobs)
@@ -153,12 +101,12 @@ class _ConstraintSampler:
         if n_held >= len(listed):
             raise ValueError(TOO_FEW_TO_HOLD_OUT)
         held, kept = np.split(generator.permutation(len(listed)), [n_held])
-        self.held, self.listed, self._generator = listed[held], listed[kept], generator
+        self.held, self.listed = listed[held], listed[kept]
         self._ends = np.cumsum(weights[kept])
 
-    def draw(self, count: int) -> Array:
+    def draw(self, count: int, generator: np.random.Generator) -> Array:
         count = min(count, 2 * len(self.listed))
-        marks = (np.arange(count) + self._generator.random(count)) * (self._ends[-1] / count)
+        marks = (np.arange(count) + generator.random(count)) * (self._ends[-1] / count)
         return self.listed[np.searchsorted(self._ends, marks).clip(max=len(self.listed) - 1)]
 
 
@@ -171,26 +119,28 @@ class PairSupervision:
         same: Array,
         weights: Array,
         batch_size: int,
-        fraction: float,
+        hold_out: HoldOut,
         generator: np.random.Generator,
     ) -> None:
         if not weights[same].any():
             raise ValueError("No similar pair has a positive weight, and training needs one.")
+        fraction = hold_out.fraction
         self._similar = _ConstraintSampler(pairs[same], weights[same], fraction, generator)
         self._dissimilar = _ConstraintSampler(pairs[~same], weights[~same], fraction, generator)
         kept = np.vstack([self._similar.listed, self._dissimilar.listed])
         self._n_each, self.rows = max(1, batch_size // 4), np.unique(kept)
         self.n_batches = -(-len(kept) // (2 * self._n_each))
         held = ValidationPairs(self._similar.held, self._dissimilar.held)
-        self.validation = held if fraction else None
+        self.validation: Validation | None = held if fraction else None
         self._n_similar = min(self._n_each, 2 * len(self._similar.listed))
 
-    def draw(self) -> Array:
-        return np.append(self._similar.draw(self._n_each), self._dissimilar.draw(self._n_each))
+    def draw(self, generator: np.random.Generator) -> Array:
+        kinds = self._similar, self._dissimilar
+        return np.concatenate([kind.draw(self._n_each, generator) for kind in kinds]).ravel()
 
     def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
         same = torch.arange(len(rows) // 2, device=embeddings.device) < self._n_similar
-        return criterion.loss.on_pairs(embeddings[::2], embeddings[1::2], same)
+        return criterion.on_pairs(embeddings, same)
 
     def similar_pairs(self, limit: int) -> Array:
         return self._similar.listed[:limit]
@@ -208,20 +158,18 @@ class MatchSupervision:
         weights: Array,
         n_rows: int,
         batch_size: int,
-        fraction: float,
+        hold_out: HoldOut,
         generator: np.random.Generator,
     ) -> None:
         def graph(edges: Array) -> sparse.csr_array:
             links = sparse.csr_array((np.ones(len(edges), bool), edges.T), (n_rows, n_rows))
             return links + links.T + sparse.eye_array(n_rows, dtype=bool)
 
+        fraction = hold_out.fraction
         self._sampler = _ConstraintSampler(pairs, weights, fraction, generator)
         listed, held = self._sampler.listed, self._sampler.held
         self._known, self._trained = graph(pairs[weights > 0]), graph(listed)
-        self._generator, self.rows = (
-            generator,
-            np.setdiff1d(range(n_rows), np.setdiff1d(held, listed)),
-        )
+        self.rows = np.setdiff1d(range(n_rows), np.setdiff1d(held, listed))
         # A quarter of a batch is left for rows drawn from all of X, which need not be in a pair.
         self._n_pairs = max(1, 3 * batch_size // 8)
         self._n_others = max(1, batch_size - 2 * self._n_pairs)
@@ -235,19 +183,18 @@ class MatchSupervision:
                 "rows to X, or dissimilar pairs."
             )
         negatives = np.column_stack([anchors, others])[is_negative]
-        self.validation = ValidationPairs(held, negatives) if fraction else None
+        self.validation: Validation | None = ValidationPairs(held, negatives) if fraction else None
 
-    def draw(self) -> Array:
-        others = self._generator.choice(self.rows, self._n_others)
-        return np.append(self._sampler.draw(self._n_pairs), others)
+    def draw(self, generator: np.random.Generator) -> Array:
+        others = generator.choice(self.rows, self._n_others)
+        return np.append(self._sampler.draw(self._n_pairs, generator), others)
 
     def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
         matches = self._known[rows]
         positive = self._trained[rows][:, rows].toarray() & (rows[:, None] != rows)
         negative = ~(matches @ matches.T).toarray()
         masks = torch.from_numpy(np.stack([positive, negative])).to(embeddings.device)
-        table = criterion.loss.compare_all(embeddings)
-        return criterion.loss.reduce(table, masks[0], masks[1], listed=False)
+        return criterion.on_masks(embeddings, masks[0], masks[1])
 
     def similar_pairs(self, limit: int) -> Array:
         return self._sampler.listed[:limit]
@@ -261,22 +208,23 @@ class TripletSupervision:
         triplets: Array,
         weights: Array,
         batch_size: int,
-        fraction: float,
+        hold_out: HoldOut,
         generator: np.random.Generator,
     ) -> None:
+        fraction = hold_out.fraction
         self._sampler = _ConstraintSampler(triplets, weights, fraction, generator)
         self._count = max(1, batch_size // 3)
         self.rows, held = np.unique(self._sampler.listed), self._sampler.held
         self.n_batches = -(-len(self._sampler.listed) // self._count)
-        self.validation = (
+        self.validation: Validation | None = (
             ValidationPairs(held[:, :2], held[:, ::2], matched=True) if fraction else None
         )
 
-    def draw(self) -> Array:
-        return self._sampler.draw(self._count).ravel()
+    def draw(self, generator: np.random.Generator) -> Array:
+        return self._sampler.draw(self._count, generator).ravel()
 
     def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor:
-        return criterion.loss.on_triplets(embeddings[::3], embeddings[1::3], embeddings[2::3])
+        return criterion.on_triplets(embeddings)
 
     def similar_pairs(self, limit: int) -> Array:
         return self._sampler.listed[:limit, :2]

@@ -1,6 +1,7 @@
 """This module joins the towers of all domains into one network for training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,15 @@ Batch = tuple[tuple[Any, ...], Tensor]
 class MultiTowerNetwork(nn.Module):
     """This network sends each sample through its own domain's augmentation and encoder."""
 
-    def __init__(self, encoders: list[nn.Module], augmentations: list[Callable | None]) -> None:
+    def __init__(self, encoders: list[nn.Module]) -> None:
         super().__init__()
-        self.encoders, self.augmentations = nn.ModuleList(encoders), augmentations
+        self.encoders = nn.ModuleList(encoders)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, augmentations: Sequence[Callable | None] = ()) -> Tensor:
         parts, order = batch
         embeddings = []
-        for encoder, augment, part in zip(self.encoders, self.augmentations, parts, strict=True):
-            if augment and self.training:
+        for encoder, augment, part in zip_longest(self.encoders, augmentations, parts):
+            if augment is not None:
                 with torch.autocast(order.device.type, enabled=False):
                     part = augment(part)
             embeddings.append(encoder(part))

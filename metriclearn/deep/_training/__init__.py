@@ -1,0 +1,1 @@
+"""This package trains towers. ``trainer.py`` holds the loop, and each other file one part."""
