@@ -170,9 +170,8 @@ def test_hnsw_finds_nearly_all_through_changes_without_a_scan(new_url, monkeypat
         assert by_graph or where
         return original(self, vector, where, count, by_graph)
 
-    def link(self, vectors, keys, original=_hnsw.Graph._link):
-        assert len(keys) == 10  # the others' links were read from the file
-        original(self, vectors, keys)
+    def link(self, vectors, keys):
+        pytest.fail("The links are in the file, and ten new rows can wait.")
 
     monkeypatch.setattr(_postgres.PostgresStore, "_fetch", fetch)
     monkeypatch.setattr(_hnsw.Graph, "_link", link)
@@ -186,6 +185,26 @@ def test_hnsw_finds_nearly_all_through_changes_without_a_scan(new_url, monkeypat
         assert where or not scans
 
 
+@pytest.mark.parametrize("new_url", ["memory", "sqlite"], indirect=True)
+def test_new_rows_are_found_once_each_before_and_after_they_join_the_graph(new_url, monkeypatch):
+    monkeypatch.setattr(_hnsw, "MOST_WAITING", 3)
+    X = np.random.default_rng(0).normal(size=(1512, 2)).astype("f4")
+    gallery = Gallery(None, store=new_url(), index="hnsw").enroll(X[:1500], range(1500), {"n": 0})
+    monkeypatch.setattr(_id_map.IdMap, "search", lambda *_: pytest.fail("Every row was scanned."))
+    table = np.where(np.arange(1512) < 1500, distances := true_distances(X[1500:], X), np.inf)
+    for row in range(1500, 1512):
+        gallery.enroll(X[row : row + 1], row, {"n": row % 2})
+        table[:, row] = distances[:, row]
+        if row % 5 == 1:
+            gallery.remove([row - 1, row - 1000])
+            table[:, [row - 1, row - 1000]] = np.inf
+        assert_array_equal(gallery.search(X[1500:], 3)[0], table.argsort()[:, :3])
+        even = np.where((np.arange(1512) > 1500) & (np.arange(1512) % 2 == 1), np.inf, table)
+        found = gallery.search(X[row : row + 1], 3, where={"n": 0})[0]
+        assert_array_equal(found[0], even[row - 1500].argsort()[:3])
+    assert 1505 < len(gallery._store._graph._keys) <= 1512
+
+
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(seed=seeds)
 def test_candidates_are_ranked_as_a_sort_would_rank_them(monkeypatch, seed):
@@ -197,9 +216,11 @@ def test_candidates_are_ranked_as_a_sort_would_rank_them(monkeypatch, seed):
     rows = Rows(X, keys.astype(object), np.full(len(keys), {}))
     id_map, key_of = _id_map.IdMap().plus(rows, keys).without(removed), rng.permutation(keys)
     nodes = np.array([rng.choice(len(keys) + 1, 30, replace=False) - 1 for _ in range(3)])
-    found, is_full = id_map.rank(X[:3], nodes, key_of, int(k))
+    key_of[np.isin(key_of, common := keys[-5:])] = -1
+    found, is_full = id_map.rank(X[:3], nodes, key_of, common, int(k))
     for query, own, ids, distances in zip(X, nodes, found.ids, found.distances, strict=False):
-        live = np.setdiff1d(key_of[own[own >= 0]], removed)
+        live = np.setdiff1d(key_of[own[own >= 0]], [-1, *removed])
+        live = np.union1d(live, np.setdiff1d(common, removed)) if len(live) >= k else live
         expected = true_distances([query], X[live])[0]
         order = expected.argsort(kind="stable")[:k]
         assert_array_equal(ids[: len(order)], live[order])

@@ -26,22 +26,28 @@ def _pointer(_: Any, address: Any, like: Any) -> Any:
 
 @kernel
 def rank_candidates(
-    queries: Array, nodes: Array, keys: Array, blocks: Array, like: Array, k: int
+    queries: Array, nodes: Array, keys: Array, common: Array, blocks: Array, like: Array, k: int
 ) -> tuple[Array, Array, bool]:
     """Return the distances and the (block, row) of the k nearest candidates of each query.
 
-    Query q's candidates are ``keys[nodes[q]]``, less the negative nodes and the keys that no block
-    holds. A column of ``blocks`` is a block's first key, its size, and the addresses of its rising
-    keys and of its rows, which have the dtype and width of ``like``. Ties go to the lower key. The
-    last result says whether every query has k, and a missing distance is infinite.
+    Query q's candidates are ``keys[nodes[q]]`` and ``common``, less the negative nodes and the keys
+    that no block holds. A column of ``blocks`` is a block's first key, its size, and the addresses
+    of its rising keys and of its rows, which have the dtype and width of ``like``. Ties go to the
+    lower key. A query with fewer than k candidates of its own gets no common ones, and infinite
+    distances in their place. The last result says whether no query is such.
     """
     distances = np.full((len(queries), k), np.inf)
     places = np.zeros((len(queries), k, 2), np.int64)
     is_full = True
     for query in range(len(queries)):
         count = 0
-        for node in nodes[query]:
-            key = keys[node] if node >= 0 else -1
+        for number in range(nodes.shape[1] + len(common)):
+            if number < nodes.shape[1]:
+                key = keys[nodes[query, number]] if nodes[query, number] >= 0 else -1
+            elif count < k:
+                break
+            else:
+                key = common[number - nodes.shape[1]]
             if key < blocks[0, 0]:
                 continue
             block = np.searchsorted(blocks[0], key, side="right") - 1

@@ -21,9 +21,9 @@ from metriclearn.verification._stores._id_map import IdMap
 N_LINKS, EF_CONSTRUCTION, LEAST_EF = 32, 64, 32
 # ef_search="auto" measures recall@10 on this many rows, whenever the graph has grown by a quarter.
 N_PROBES, TARGET_RECALL, GROWTH = 200, 0.97, 1.25
-# An enrolment of this many rows is linked at once. Smaller ones wait for the next search, since
-# each call that adds to faiss takes time in proportion to the whole graph.
-BULK_ROWS = 1000
+# Each call that adds to faiss takes time in proportion to the whole graph. So only an enrolment of
+# BULK_ROWS is linked at once, and searches scan up to MOST_WAITING new rows before they link them.
+BULK_ROWS, MOST_WAITING = 1000, 128
 _LINK_ARRAYS = ("levels", "offsets", "neighbors")
 
 
@@ -42,7 +42,8 @@ class Graph:
         self._index: Any = None
         self._id_map, self._origin = IdMap(), np.empty(0)
         self._keys, self._is_live = np.empty(0, np.int64), np.empty(0, bool)
-        self._filter: tuple[Where, Array, int] | None = None
+        self._waiting, self._next_key = np.empty(0, np.int64), 0
+        self._filter: tuple[Where, Array, Array, int] | None = None
         self._tuned: int | None = None
         self._tuned_size = self._index_ef = self.n_unsaved = 0
 
@@ -57,6 +58,7 @@ class Graph:
     def _start(self, id_map: IdMap) -> None:
         first = id_map.parts[0].rows.embeddings
         self._origin = origin_for(first)
+        self._has_offset = bool(self._origin.any())
         self._index = self._faiss.IndexHNSWFlat(first.shape[1], N_LINKS)
         self._index.hnsw.efConstruction = EF_CONSTRUCTION
 
@@ -71,7 +73,7 @@ class Graph:
             raise
 
     def _follow(self, id_map: IdMap) -> None:
-        blocks = list(id_map.rows_from(int(self._keys.max(initial=-1)) + 1))
+        blocks = list(id_map.rows_from(self._next_key))
         n_kept = id_map.size - sum(len(keys) for _, keys in blocks)
         if 3 * n_kept < 2 * len(self._keys):
             self._clear()
@@ -79,12 +81,16 @@ class Graph:
         elif n_kept < np.count_nonzero(self._is_live):
             was_live, self._is_live = self._is_live, np.isin(self._keys, id_map.keys_where({}))
             self._blank(np.flatnonzero(was_live & ~self._is_live))
-        self._id_map, self._filter = id_map, None
+        self._id_map, self._filter, self._waiting = id_map, None, np.empty(0, np.int64)
         if not blocks:
+            return
+        keys = np.concatenate([keys for _, keys in blocks])
+        if len(keys) <= MOST_WAITING and len(self._keys) >= BULK_ROWS:
+            self._waiting = keys
             return
         if self.is_empty:
             self._start(id_map)
-        keys = np.concatenate([keys for _, keys in blocks])
+        self._next_key = int(keys[-1]) + 1
         vectors = np.concatenate([coarse(rows.embeddings, self._origin) for rows, _ in blocks])
         if id_map.size < max(BULK_ROWS, GROWTH * self._tuned_size):
             return self._link(vectors, keys)
@@ -133,7 +139,7 @@ class Graph:
             # A search measures only the graph's first ten, so later ones must not count here.
             is_other = (nodes >= 0) & is_allowed[nodes]
             nodes[~is_other | (is_other.cumsum(axis=1) > 10)] = -1
-            found, _ = id_map.rank(queries, nodes, self._keys, 10)
+            found, _ = id_map.rank(queries, nodes, self._keys, self._waiting, 10)
             if np.mean(found.distances <= tenth * (1 + 1e-9)) >= TARGET_RECALL:
                 return ef
             ef = math.ceil(GROWTH * ef)
@@ -143,16 +149,22 @@ class Graph:
         """Return each query's nearest nodes, padded with -1 if the graph reaches too few."""
         if ef != self._index_ef:
             self._index.hnsw.efSearch = self._index_ef = ef
-        return self._index.search(coarse(embeddings, self._origin), n_asked)[1]
+        if embeddings.dtype != np.float32 or self._has_offset:
+            embeddings = coarse(embeddings, self._origin)
+        return self._index.search(embeddings, n_asked)[1]
 
-    def _allowed(self, where: Where) -> tuple[Array, int]:
-        """Return the nodes' keys, with -1 where a filter fails, and the number that pass."""
+    def _allowed(self, where: Where) -> tuple[Array, Array, int]:
+        """Filter the nodes' keys, by a -1 for each that fails, and the waiting keys.
+
+        The last result counts the nodes that pass.
+        """
         if not where:
-            return self._keys, self._id_map.size
+            return self._keys, self._waiting, self._id_map.size - len(self._waiting)
         if self._filter is None or self._filter[0] != where:
             passing = self._id_map.keys_where(where)
             keys = np.where(np.isin(self._keys, passing), self._keys, -1)
-            self._filter = where, keys, len(passing)
+            waiting = passing[passing >= self._next_key]
+            self._filter = where, keys, waiting, len(passing) - len(waiting)
         return self._filter[1:]
 
     @contextmanager
@@ -168,7 +180,7 @@ class Graph:
     def search(self, id_map: IdMap, query: Query) -> Neighbors:
         self.follow(id_map)
         embeddings, _, k, where, n_jobs = query
-        keys, n_allowed = self._allowed(where)
+        keys, waiting, n_allowed = self._allowed(where)
         # The fewer nodes pass, the more must be seen to meet k of them.
         dilution = len(keys) / max(1, n_allowed)
         n_asked = k if dilution == 1 else math.ceil((2 * k + 8) * dilution)
@@ -176,13 +188,14 @@ class Graph:
         if ef is None or n_allowed <= 16 * ef:
             return id_map.search(embeddings, k, where, n_jobs)
         if len(embeddings) == 1:
-            found, is_full = id_map.rank(embeddings, self._nodes(embeddings, n_asked, ef), keys, k)
+            nodes = self._nodes(embeddings, n_asked, ef)
+            found, is_full = id_map.rank(embeddings, nodes, keys, waiting, k)
             return found if is_full else id_map.search(embeddings, k, where, n_jobs)
         found = Neighbors.none(len(embeddings), k)
         with self._threads(n_jobs):
             for block in row_blocks(len(embeddings), BLOCK_ENTRIES // n_asked):
                 nodes = self._nodes(embeddings[block], n_asked, ef)
-                found.put(block, id_map.rank(embeddings[block], nodes, keys, k)[0])
+                found.put(block, id_map.rank(embeddings[block], nodes, keys, waiting, k)[0])
         if (is_short := np.isinf(found.distances[:, -1])).any():
             found.put(is_short, id_map.search(embeddings[is_short], k, where, n_jobs))
         return found
@@ -212,4 +225,5 @@ class Graph:
             self._faiss.copy_array_to_vector(links[name], getattr(hnsw, name))
         hnsw.entry_point, hnsw.max_level, tuned, self._tuned_size = links["numbers"].tolist()
         self._keys, self._is_live, self._tuned = keys, is_live, tuned or None
+        self._next_key = int(keys.max()) + 1
         self._blank(np.flatnonzero(~is_live))

@@ -144,11 +144,16 @@ class IdMap:
         found = [part.keys[part.rows_where(where)] for part in self.parts]
         return np.concatenate([np.empty(0, np.int64), *found])
 
-    def rank(self, embeddings: Array, nodes: Array, keys: Array, k: int) -> tuple[Neighbors, bool]:
-        """Find each query's k nearest among the rows ``keys[nodes[q]]``, and say if all have k."""
+    def rank(
+        self, embeddings: Array, nodes: Array, keys: Array, common: Array, k: int
+    ) -> tuple[Neighbors, bool]:
+        """Find each query's k nearest among the rows ``keys[nodes[q]]`` and ``common``.
+
+        The second result is False if some query has fewer than k rows of its own.
+        """
         parts, like = self.parts, self.parts[0].segment.space
         distances, places, is_full = rank_candidates(
-            read_only(embeddings), nodes, keys, self._blocks, like, k
+            read_only(embeddings), nodes, keys, common, self._blocks, like, k
         )
         ids, metadata = columns = np.empty((2, distances.size), object)
         for number, (owner, row) in enumerate(places.reshape(-1, 2).tolist()):
