@@ -17,6 +17,7 @@ from benchmarks.suites import (
     no_learning,
     recognition,
     search,
+    tuning,
 )
 
 SUITES = {
@@ -27,6 +28,7 @@ SUITES = {
         *(no_learning.dummy_coded, no_learning.few_pairs),
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
+        tuning.tuning,
         cluster.dask,
         *(faces.face_pairs, faces.face_door),
         *(search.search_accuracy, search.search_strings, search.search_few_pairs),

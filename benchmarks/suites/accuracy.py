@@ -124,7 +124,7 @@ def _record(leads: list[Lead]) -> str:
     return " / ".join(str(verdicts.count(verdict)) for verdict in ("win", "tie", "loss"))
 
 
-def _further_splits(data: DataSets, name: str) -> Splits:
+def further_splits(data: DataSets, name: str) -> Splits:
     """Make three folds of a table's numeric columns, with the training medians in the gaps."""
     features, labels = data.table(name)
     labels = labels.sample(MOST_FURTHER_ROWS, random_state=0)
@@ -145,5 +145,5 @@ def accuracy(data: DataSets) -> str:
 
 
 def further_accuracy(data: DataSets) -> str:
-    sets = {name: _further_splits(data, name) for name in FURTHER_SETS}
+    sets = {name: further_splits(data, name) for name in FURTHER_SETS}
     return _compare(sets, FURTHER_PEERS, {"all": FURTHER_SETS})

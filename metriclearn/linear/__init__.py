@@ -5,9 +5,11 @@ from metriclearn.linear.itml import ITML
 from metriclearn.linear.lfda import LFDA
 from metriclearn.linear.lmnn import LMNN
 from metriclearn.linear.lmnn_classifier import LMNNClassifier
+from metriclearn.linear.lmnn_cv import LMNNCV
 from metriclearn.linear.lsml import LSML
 from metriclearn.linear.mlkr import MLKR
 from metriclearn.linear.mmc import MMC
+from metriclearn.linear.mmc_cv import MMCCV
 from metriclearn.linear.nca import NCA
 from metriclearn.linear.rca import RCA
 from metriclearn.linear.rfm import RFM
@@ -18,9 +20,11 @@ __all__ = [
     "ITML",
     "LFDA",
     "LMNN",
+    "LMNNCV",
     "LSML",
     "MLKR",
     "MMC",
+    "MMCCV",
     "NCA",
     "RCA",
     "RFM",
