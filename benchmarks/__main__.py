@@ -29,7 +29,7 @@ SUITES = {
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
         tuning.tuning,
-        cluster.dask,
+        *(cluster.anchors_speed, cluster.anchors_error, cluster.parquet),
         *(faces.face_pairs, faces.face_door),
         *(search.search_accuracy, search.search_strings, search.search_few_pairs),
         *(search.search_speed, search.search_large, search.text_embedding),

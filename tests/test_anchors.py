@@ -85,6 +85,14 @@ def test_a_few_anchors_learn_about_as_well_as_all(options):
     assert model.score(test, y_test) > 0.97
 
 
+def test_the_classifier_finds_every_rows_targets_only_for_the_energy_rule():
+    (rows, y), (test, y_test) = blobs(0, 900), blobs(1, 300)
+    model = LMNNClassifier(**ANCHORED).fit(rows, y).set_params(rule="energy")
+    with pytest.raises(ValueError, match="before fit"):
+        model.predict(test)
+    assert model.fit(rows, y).score(test, y_test) > 0.95
+
+
 def test_threads_and_a_memmap_change_nothing(tmp_path):
     np.save(tmp_path / "rows.npy", rows := X.astype(np.float32))
     mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")

@@ -1,41 +1,28 @@
-"""LMNN on two one-thread Dask workers, with the time and the traffic of its parts."""
+"""LMNN on two one-thread Dask workers of a local cluster."""
 
-import statistics
-import time
+import resource
 from typing import Any
 
-import psutil
+import dask.dataframe as dd
 from distributed import Client
 
 from benchmarks.contestants import Fit, Problem
 from metriclearn import LMNN
-from metriclearn.backends.on_dask import DaskHinge
 
 
-def on_dask() -> Fit:
-    client, calls = Client(n_workers=2, threads_per_worker=1, dashboard_address=None), {}
-
-    def watch(method: str) -> None:
-        original = getattr(DaskHinge, method)
-
-        def watched(*arguments: Any) -> Any:
-            started, sent = time.perf_counter(), psutil.net_io_counters(True)["lo"].bytes_sent
-            result = original(*arguments)
-            moved = psutil.net_io_counters(True)["lo"].bytes_sent - sent
-            calls[method].append((time.perf_counter() - started, moved))
-            return result
-
-        setattr(DaskHinge, method, watched)
-
-    watch("renew")
-    watch("evaluate")
+def on_dask(memory_limit: str = "auto", **options: Any) -> Fit:
+    """Fit to the problem's arrays, or to its folder of Parquet files."""
+    client = Client(
+        n_workers=2, threads_per_worker=1, memory_limit=memory_limit, dashboard_address=None
+    )
 
     def fit(problem: Problem) -> dict[str, Any]:
-        calls.update(renew=[], evaluate=[])
+        if "folder" in problem:
+            frame = dd.read_parquet(problem["folder"])
+            problem = {"X": frame.drop(columns="label"), "y": frame["label"]}
         with client.as_current():
-            model = LMNN(alpha=0, n_passes=1, backend="dask").fit(problem["X"], problem["y"])
-        parts = {method: (len(made), sum(t for t, _ in made)) for method, made in calls.items()}
-        per_step = statistics.median(moved for _, moved in calls["evaluate"])
-        return parts | {"per_step": per_step, "duality_gap_": model.duality_gap_}
+            model = LMNN(backend="dask", random_state=0, **options).fit(problem["X"], problem["y"])
+        peaks = client.run(lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+        return {"duality_gap_": model.duality_gap_, "worker_peak": max(peaks.values())}
 
     return fit

@@ -18,6 +18,8 @@ from metriclearn.base import is_lazy
 Outcome = TypeVar("Outcome")
 # An array is cut into partitions of at most about this many numbers.
 PARTITION_ENTRIES = 2**21
+# Outcomes are merged this many at a time, on threads and on Dask, which bounds their memory.
+WAVE, FAN_IN = 64, 8
 
 
 class Partition(NamedTuple):
@@ -114,22 +116,41 @@ class Partitions:
         is_delayed = hasattr(value, "__dask_graph__")
         return value if is_delayed else self._dask.delayed(value, traverse=False)
 
-    def _each(self, task: Callable[..., Outcome], *columns: Sequence[Any]) -> list[Outcome]:
+    def _each(
+        self,
+        task: Callable[..., Outcome],
+        *columns: Sequence[Any],
+        merge: Callable[[list[Outcome]], Outcome] | None = None,
+    ) -> list[Outcome]:
         calls = list(zip(*columns, strict=True))
         if not self._on_dask:
-            return self._workers.map(lambda arguments: task(*arguments), calls)
+            outcomes: list[Outcome] = []
+            for wave in row_blocks(len(calls), WAVE):
+                outcomes += self._workers.map(lambda arguments: task(*arguments), calls[wave])
+                outcomes = [merge(outcomes)] if merge else outcomes
+            return outcomes
         shared, call = self._opaque(_Task(task)), self._dask.delayed(_Task.call)
+        lazy = [call(shared, *map(self._opaque, arguments)) for arguments in calls]
+        while merge and len(lazy) > 1:
+            shared = self._opaque(_Task(merge))
+            lazy = [call(shared, lazy[group]) for group in row_blocks(len(lazy), FAN_IN)]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            return list(self._dask.compute(*(call(shared, *map(self._opaque, c)) for c in calls)))
+            return list(self._dask.compute(*lazy))
 
     def map(
-        self, task: Callable[[Partition, Any], Outcome], arguments: dict[int, Any]
+        self,
+        task: Callable[[Partition, Any], Outcome],
+        arguments: dict[int, Any],
+        merge: Callable[[list[Outcome]], Outcome] | None = None,
     ) -> list[Outcome]:
-        """Call the task on each partition that has an argument, in the order of the arguments."""
+        """Call the task on each partition that has an argument, in the order of the arguments.
+
+        ``merge``, which must be associative, reduces the outcomes to one where they arise.
+        """
         given = [(int(self.starts[number]), argument) for number, argument in arguments.items()]
         rows, labels = ([parts[n] for n in arguments] for parts in (self._rows, self._labels))
-        return self._each(partial(_run, task, self._names), rows, labels, given)
+        return self._each(partial(_run, task, self._names), rows, labels, given, merge=merge)
 
     def by_partition(self, row_numbers: Array) -> dict[int, Array]:
         """Split sorted row numbers into positions within each partition that has any rows."""

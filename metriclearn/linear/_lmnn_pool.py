@@ -8,7 +8,7 @@ import numpy as np
 
 from metriclearn._linalg import map_rows, squared_norms
 from metriclearn._typing import Array, Samples
-from metriclearn.backends.partitions import Partitions
+from metriclearn.backends.partitions import Partition, Partitions
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.distances._pair_list import PairList, starts_of
 from metriclearn.linear._fit_context import ranking_tolerance
@@ -22,6 +22,7 @@ from metriclearn.linear._scans import (
     fetch,
     find_impostors,
     find_targets,
+    impostors_in,
 )
 from metriclearn.solvers.solution import History, Solution, relative_gap
 
@@ -31,7 +32,7 @@ LEAST_OFFERS = 8
 NEAREST_IN_A_PARTITION = 8
 # The pool may hold this many numbers, or this many rows for each anchor if that is more.
 MOST_POOL_ENTRIES, MOST_ROWS_PER_ANCHOR = 2**25, 64
-NO_OFFER = Offer(0.0, np.empty(0, int), np.empty(0))
+NO_OFFER = Offer(np.empty(0), np.empty(0, int), np.empty(0))
 
 
 def class_ranges(rows: Rows) -> ClassRanges:
@@ -89,6 +90,22 @@ class Pool:
         mapping = partial(map_rows, components=components, origin=self._origin)
         self._targets = find_targets(self._data, self._anchors, mapping, n_neighbors)
         self._add(self._targets[self._targets >= 0])
+        if self._was_scanned:
+            self._drop_distant_rows(components)
+
+    def _drop_distant_rows(self, components: Array) -> None:
+        """Keep the anchors, the targets and the near impostors. Scans will see the other rows."""
+        needed = self._positions(
+            np.union1d(self._anchors.numbers, self._targets[self._targets >= 0])
+        )
+        pooled = Partition(0, self._rows.values, self._rows.codes)
+        offer = impostors_in(self._question(components, None), pooled, (needed, len(self)))
+        self._rows = self._rows.take(np.union1d(needed, self._worth_keeping(offer).numbers))
+
+    def _worth_keeping(self, offer: Offer) -> Offer:
+        """Limit the rows just beyond the margin, which are very many in many dimensions."""
+        n_impostors = int(np.count_nonzero(offer.nearness < 1))
+        return offer.best(n_impostors + max(n_impostors // 4, len(self._targets)))
 
     def _solve(self, start: Array | None, tol: float, max_iter: int) -> Solution:
         """Solve the problem that has only the pool's rows."""
@@ -102,15 +119,19 @@ class Pool:
         )
         return replace(solution, factor=working.components(solution.factor, solver.n_components))
 
-    def _scan(self, components: Array, most_per_anchor: int | None) -> Offer:
+    def _question(self, components: Array, most_per_anchor: int | None) -> Question:
         mapping, is_target = self._mapping(components), self._targets >= 0
         points, reaches = mapping(self._anchors.values), np.full(self._targets.shape, -np.inf)
         targets = mapping(self._rows.take(self._positions(self._targets[is_target])).values)
         reaches[is_target] = self._margin + squared_norms(targets - points[is_target.nonzero()[0]])
-        question = Question(mapping, points, self._anchors.codes, reaches, most_per_anchor)
-        size = min(max(LEAST_OFFERS * len(points), len(self)), self._most_rows - len(self))
+        return Question(mapping, points, self._anchors.codes, reaches, most_per_anchor)
+
+    def _scan(self, components: Array, most_per_anchor: int | None) -> Offer:
+        question = self._question(components, most_per_anchor)
+        size = min(max(LEAST_OFFERS * len(question.points), len(self)), self._most_rows - len(self))
         self._was_scanned = True
-        return find_impostors(self._data, question, np.sort(self._rows.numbers), max(size, 0))
+        offer = find_impostors(self._data, question, np.sort(self._rows.numbers), max(size, 0))
+        return self._worth_keeping(offer)
 
     def approach(self, start: Array | None, tol: float, max_iter: int) -> Solution:
         """Solve for the pool, and take in the nearest impostors under that solution."""

@@ -112,16 +112,16 @@ def _targets_in(
     return squares, np.where(np.isfinite(squares), numbers, -1)
 
 
+def _nearest_of(k: int, found: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    squares, numbers = map(np.hstack, zip(*found, strict=True))
+    return nearest_first(squares, numbers, k)
+
+
 def find_targets(data: Partitions, anchors: Rows, mapping: Mapping, k: int) -> Array:
     """Return the numbers of each anchor's k nearest rows of its class, or -1 where it has fewer."""
-    squares, numbers = np.empty((len(anchors.codes), 0)), np.empty((len(anchors.codes), 0), int)
-    filled = np.flatnonzero(data.sizes).tolist()
-    # Merging in waves bounds the memory, however many partitions there are.
-    for wave in row_blocks(len(filled), max(8, 2**22 // (k * len(squares)))):
-        found = data.map(partial(_targets_in, anchors, mapping, k), dict.fromkeys(filled[wave]))
-        both = (np.hstack(parts) for parts in zip((squares, numbers), *found, strict=True))
-        squares, numbers = nearest_first(next(both), next(both), k)
-    return numbers
+    filled = dict.fromkeys(np.flatnonzero(data.sizes).tolist())
+    merge = partial(_nearest_of, k)
+    return merge(data.map(partial(_targets_in, anchors, mapping, k), filled, merge))[1]
 
 
 class Question(NamedTuple):
@@ -137,22 +137,27 @@ class Question(NamedTuple):
 class Offer(NamedTuple):
     """The hinge sum over some rows, and those of them that come nearest to the anchors."""
 
-    hinge: float
+    hinges: Array  # one for each partition, so that the sum does not depend on how they merge
     numbers: Array
     nearness: Array  # the least squared distance over an anchor's reach, below 1 for an impostor
 
     def best(self, size: int) -> "Offer":
         kept = np.argsort(self.nearness, kind="stable")[:size]
-        return Offer(self.hinge, self.numbers[kept], self.nearness[kept])
+        return Offer(self.hinges, self.numbers[kept], self.nearness[kept])
+
+    @property
+    def hinge(self) -> float:
+        return float(self.hinges.sum())
 
 
-def _impostors_in(question: Question, part: Partition, given: tuple[Array, int]) -> Offer:
+def impostors_in(question: Question, part: Partition, given: tuple[Array, int]) -> Offer:
+    """Search a partition but for the given positions, and offer up to the given number of rows."""
     pooled, size = given
     others = np.delete(np.arange(len(part.codes)), pooled)
     others = others[np.argsort(part.codes[others], kind="stable")]
     nearness, hinge = np.full(len(others), np.inf), 0.0
     if len(others) == 0:
-        return Offer(hinge, others, nearness)
+        return Offer(np.zeros(1), others, nearness)
     points, farthest = question.mapping(take_rows(part.rows, others)), question.reaches.max(axis=1)
     own_class = np.searchsorted(part.codes[others], question.codes[:, None] + [0, 1])
     radii = farthest * (1 + SLACK)
@@ -177,7 +182,7 @@ def _impostors_in(question: Question, part: Partition, given: tuple[Array, int])
             cut.append(asked[is_cut])
         waiting, capacity = np.concatenate(cut), min(16 * capacity, len(others) + 1)
     is_near = np.isfinite(nearness)
-    return Offer(hinge, part.first + others[is_near], nearness[is_near]).best(size)
+    return Offer(np.array([hinge]), part.first + others[is_near], nearness[is_near]).best(size)
 
 
 def _cheapest_bound(anchors: Array, points: Array, radii: Array, own_class: Array) -> int | None:
@@ -188,9 +193,12 @@ def _cheapest_bound(anchors: Array, points: Array, radii: Array, own_class: Arra
     return cheapest_bound(rows, radii, own_class // step + n_anchors)
 
 
+def _best_of(size: int, offers: list[Offer]) -> Offer:
+    return Offer(*map(np.concatenate, zip(*offers, strict=True))).best(size)
+
+
 def find_impostors(data: Partitions, question: Question, pooled: Array, size: int) -> Offer:
     """Search the rows whose sorted numbers are not ``pooled``, and offer up to ``size`` of them."""
     shares = np.minimum(size, 256 + 4 * size * data.sizes // data.sizes.sum())
     given = {n: (at, shares[n]) for n, at in data.by_partition(pooled).items()}
-    hinges, *parts = zip(*data.map(partial(_impostors_in, question), given), strict=True)
-    return Offer(float(sum(hinges)), *map(np.concatenate, parts)).best(size)
+    return data.map(partial(impostors_in, question), given, partial(_best_of, size))[0]

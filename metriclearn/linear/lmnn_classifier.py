@@ -163,10 +163,13 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
             order = order[np.argsort(codes[order], kind="stable")]
             self._points, self._class_sizes = points[order], np.bincount(codes)
             classes = ClassRanges(order, starts_of(self._class_sizes))
-            with start_workers(self.n_jobs) as workers:
-                self._reaches = target_reaches(
-                    self._points, classes, self.n_neighbors, self.margin, workers
-                )
+            # The energy rule needs every row's targets, a cost that max_anchors is there to avoid.
+            self._reaches = np.empty((self.n_neighbors, 0))
+            if self.anchors_ is None or self.rule == "energy":
+                with start_workers(self.n_jobs) as workers:
+                    self._reaches = target_reaches(
+                        self._points, classes, self.n_neighbors, self.margin, workers
+                    )
             self._loss_terms = float(self.margin), float(self.push_weight)
         return self
 
@@ -189,9 +192,12 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         queries = self._embed(X)
         n_classes, n_neighbors = len(self.classes_), len(self._reaches)
         sizes = self._class_sizes  # compiled loops trust these, and they may come from a file
+        lacks_reaches = self.anchors_ is not None and self._reaches.size == 0
+        if lacks_reaches and self.rule == "energy":
+            raise ValueError("With max_anchors, rule='energy' must be set before fit. Fit again.")
         if (
             sizes.min() < 1
-            or self._reaches.shape[1:] != (sizes.sum(),)
+            or self._reaches.shape[1:] != (0 if lacks_reaches else sizes.sum(),)
             or len(self._points) != sizes.sum()
         ):
             raise ValueError("The stored rows do not match their classes: the model is corrupted.")
