@@ -62,6 +62,12 @@ def _delayed_parts(values: Any) -> list[Any]:
     return parts if isinstance(parts, list) else list(parts.ravel())
 
 
+def _submitted(submit: Callable[..., Any], lazy: list[Any]) -> list[Any]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return list(submit(*lazy))
+
+
 class Partitions:
     """Rows and labels on which tasks run where the data lies, so that only results travel.
 
@@ -94,14 +100,14 @@ class Partitions:
         )
         rows, labels = ([values[block] for block in blocks] for values in (X, codes))
         if self._on_dask:
-            rows = list(self._dask.persist(*map(self._opaque, rows)))
+            rows, labels = self._sent_once(rows), self._sent_once(labels)
         return rows, labels
 
     def _cut_lazy(self, X: Any, y: Any) -> tuple[list[Any], list[Any]]:
         rows, self.n_features = _delayed_parts(X), X.shape[1]
         if not hasattr(y, "__dask_graph__"):
             ends = np.cumsum(self._each(len, rows))
-            return rows, np.split(encode_labels(y, ends[-1])[1], ends[:-1])
+            return rows, self._sent_once(np.split(encode_labels(y, ends[-1])[1], ends[:-1]))
         if all(hasattr(each, "chunks") for each in (X, y)) and y.shape[0] == X.shape[0]:
             y = y.rechunk({0: X.chunks[0]})
         if len(labels := _delayed_parts(y)) != len(rows):
@@ -115,6 +121,10 @@ class Partitions:
         """Wrap a value so that Dask sends it once, and neither hashes nor searches it."""
         is_delayed = hasattr(value, "__dask_graph__")
         return value if is_delayed else self._dask.delayed(value, traverse=False)
+
+    def _sent_once(self, parts: list[Any]) -> list[Any]:
+        """Keep parts on the workers. Unlike scattered data, Dask can restore them after a loss."""
+        return _submitted(self._dask.persist, [self._opaque(part) for part in parts])
 
     def _each(
         self,
@@ -134,9 +144,7 @@ class Partitions:
         while merge and len(lazy) > 1:
             shared = self._opaque(_Task(merge))
             lazy = [call(shared, lazy[group]) for group in row_blocks(len(lazy), FAN_IN)]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            return list(self._dask.compute(*lazy))
+        return _submitted(self._dask.compute, lazy)
 
     def map(
         self,

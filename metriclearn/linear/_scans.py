@@ -101,13 +101,13 @@ def _targets_in(
     )
     order = np.argsort(part.codes, kind="stable")
     codes, queries = part.codes[order], mapping(anchors.values)
+    points = mapping(take_rows(part.rows, order))
     for code in np.intersect1d(codes, anchors.codes):
-        members = order[slice(*np.searchsorted(codes, [code, code + 1]))]
-        own = slice(*np.searchsorted(anchors.codes, [code, code + 1]))
+        span, own = (slice(*np.searchsorted(c, [code, code + 1])) for c in (codes, anchors.codes))
+        members = order[span]
         places = anchors.numbers[own] - part.first
         itself = np.column_stack([np.searchsorted(members, places + step) for step in (0, 1)])
-        references = mapping(take_rows(part.rows, members))
-        squares[own], nearest = search_neighbors(references, queries[own], k, itself, Workers())
+        squares[own], nearest = search_neighbors(points[span], queries[own], k, itself, Workers())
         numbers[own] = part.first + members.take(nearest, mode="clip")
     return squares, np.where(np.isfinite(squares), numbers, -1)
 
