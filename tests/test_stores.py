@@ -178,7 +178,8 @@ def test_hnsw_finds_nearly_all_through_changes_without_a_scan(new_url, monkeypat
     exact, scans = _id_map.IdMap.search, []
     monkeypatch.setattr(_id_map.IdMap, "search", lambda *given: scans.append(1) or exact(*given))
     for where, passes in ((None, is_kept), ({"even": True}, is_kept & (np.arange(2400) % 2 == 0))):
-        found, distances = gallery.search(queries, 10, where=where)
+        found, distances, metadata = gallery.search(queries, 10, where=where, return_metadata=True)
+        assert [record["even"] for record in metadata.flat] == list(found.ravel() % 2 == 0)
         table = np.where(passes, true_distances(queries, rows), np.inf)
         assert_allclose(distances, np.take_along_axis(table, found.astype(int), axis=1))
         assert np.mean(distances <= np.sort(table)[:, 9:10] * (1 + 1e-9)) >= 0.95
@@ -200,7 +201,8 @@ def test_new_rows_are_found_once_each_before_and_after_they_join_the_graph(new_u
             table[:, [row - 1, row - 1000]] = np.inf
         assert_array_equal(gallery.search(X[1500:], 3)[0], table.argsort()[:, :3])
         even = np.where((np.arange(1512) > 1500) & (np.arange(1512) % 2 == 1), np.inf, table)
-        found = gallery.search(X[row : row + 1], 3, where={"n": 0})[0]
+        found, _, metadata = gallery.search(X[[row]], 3, where={"n": 0}, return_metadata=True)
+        assert metadata.tolist() == [[{"n": 0}] * 3]
         assert_array_equal(found[0], even[row - 1500].argsort()[:3])
     assert 1505 < len(gallery._store._graph._keys) <= 1512
 

@@ -28,7 +28,7 @@ def _pointer(_: Any, address: Any, like: Any) -> Any:
 def rank_candidates(
     queries: Array, nodes: Array, keys: Array, common: Array, blocks: Array, like: Array, k: int
 ) -> tuple[Array, Array, bool]:
-    """Return the distances and the (block, row) of the k nearest candidates of each query.
+    """Return the distances of each query's k nearest candidates, and a list of their (block, row).
 
     Query q's candidates are ``keys[nodes[q]]`` and ``common``, less the negative nodes and the keys
     that no block holds. A column of ``blocks`` is a block's first key, its size, and the addresses
@@ -74,4 +74,4 @@ def rank_candidates(
                 distances[query, slot], places[query, slot, 0], places[query, slot, 1] = entry
                 count = min(count + 1, k)
         is_full &= count == k
-    return distances, places, is_full
+    return distances, places.reshape(-1, 2), is_full

@@ -303,7 +303,9 @@ class Gallery:
         check_flag("return_metadata", return_metadata)
         conditions = check_where(where)
         embeddings, is_usable = embed_usable(self.model, X)
-        query = Query(embeddings, self.fingerprint, int(k), conditions, self.n_jobs)
+        query = Query(
+            embeddings, self.fingerprint, int(k), conditions, self.n_jobs, return_metadata
+        )
         if len(embeddings) == 0:
             found = Neighbors.none(0, min(k, len(self)))
         else:

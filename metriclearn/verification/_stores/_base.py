@@ -28,6 +28,7 @@ class Query(NamedTuple):
     k: int
     where: Where
     n_jobs: int | None
+    with_metadata: bool  # without which a store may leave the neighbours' metadata as None
 
 
 class Neighbors(NamedTuple):

@@ -179,7 +179,7 @@ class Graph:
 
     def search(self, id_map: IdMap, query: Query) -> Neighbors:
         self.follow(id_map)
-        embeddings, _, k, where, n_jobs = query
+        embeddings, _, k, where, n_jobs, with_metadata = query
         keys, waiting, n_allowed = self._allowed(where)
         # The fewer nodes pass, the more must be seen to meet k of them.
         dilution = len(keys) / max(1, n_allowed)
@@ -189,13 +189,14 @@ class Graph:
             return id_map.search(embeddings, k, where, n_jobs)
         if len(embeddings) == 1:
             nodes = self._nodes(embeddings, n_asked, ef)
-            found, is_full = id_map.rank(embeddings, nodes, keys, waiting, k)
+            found, is_full = id_map.rank(embeddings, nodes, keys, waiting, k, with_metadata)
             return found if is_full else id_map.search(embeddings, k, where, n_jobs)
         found = Neighbors.none(len(embeddings), k)
         with self._threads(n_jobs):
             for block in row_blocks(len(embeddings), BLOCK_ENTRIES // n_asked):
                 nodes = self._nodes(embeddings[block], n_asked, ef)
-                found.put(block, id_map.rank(embeddings[block], nodes, keys, waiting, k)[0])
+                ranked, _ = id_map.rank(embeddings[block], nodes, keys, waiting, k, with_metadata)
+                found.put(block, ranked)
         if (is_short := np.isinf(found.distances[:, -1])).any():
             found.put(is_short, id_map.search(embeddings[is_short], k, where, n_jobs))
         return found

@@ -145,7 +145,13 @@ class IdMap:
         return np.concatenate([np.empty(0, np.int64), *found])
 
     def rank(
-        self, embeddings: Array, nodes: Array, keys: Array, common: Array, k: int
+        self,
+        embeddings: Array,
+        nodes: Array,
+        keys: Array,
+        common: Array,
+        k: int,
+        with_metadata: bool = False,
     ) -> tuple[Neighbors, bool]:
         """Find each query's k nearest among the rows ``keys[nodes[q]]`` and ``common``.
 
@@ -155,11 +161,11 @@ class IdMap:
         distances, places, is_full = rank_candidates(
             read_only(embeddings), nodes, keys, common, self._blocks, like, k
         )
-        ids, metadata = columns = np.empty((2, distances.size), object)
-        for number, (owner, row) in enumerate(places.reshape(-1, 2).tolist()):
-            part = parts[owner]
-            ids[number], metadata[number] = part.ids[row], part.metadata[row]
-        ids, metadata = columns.reshape(2, -1, k)
+        ids, metadata = np.empty(distances.shape, object), np.empty(distances.shape, object)
+        found = places.tolist()
+        ids.ravel()[:] = [parts[owner].ids[row] for owner, row in found]
+        if with_metadata:
+            metadata.ravel()[:] = [parts[owner].metadata[row] for owner, row in found]
         return Neighbors(ids, distances, metadata), is_full
 
     def search(self, embeddings: Array, k: int, where: Where, n_jobs: int | None) -> Neighbors:

@@ -177,7 +177,7 @@ class PostgresStore(SqlStore):
             count, by_graph = 4 * count, False
 
     def search(self, query: Query) -> Neighbors:
-        embeddings, fingerprint, k, where, _ = query
+        embeddings, fingerprint, k, where, *_ = query
         with self._transaction():
             header = self._read_header()
             header.check(fingerprint, embeddings)
