@@ -17,6 +17,7 @@ from benchmarks.suites import (
     no_learning,
     recognition,
     search,
+    stores,
     tuning,
 )
 
@@ -33,6 +34,7 @@ SUITES = {
         *(faces.face_pairs, faces.face_door),
         *(search.search_accuracy, search.search_strings, search.search_few_pairs),
         *(search.search_speed, search.search_large, search.text_embedding),
+        *(stores.hnsw_gallery, stores.kills),
         *(recognition.false_accepts, recognition.large_gallery, recognition.retrieval_scores),
     )
 }
