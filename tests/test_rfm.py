@@ -51,7 +51,7 @@ def test_the_loss_is_that_of_refitting_without_each_row(n_classes):
         expected = -shares @ (targets.values * log_softmax(4 * predicted, axis=1)).sum(axis=1)
     else:
         expected = np.log(shares @ np.abs(predicted - targets.values) ** 1.5).mean() / 1.5
-    loss = BatchMachine(points, targets, 1.3, 0.1).loss(4, 0)
+    loss = BatchMachine(points, targets, 1.3, 0.1).loss(4)
     assert loss.value == pytest.approx(expected, abs=1e-5)
 
 
@@ -61,7 +61,7 @@ def test_the_slopes_match_finite_differences(seed, n_classes, exponent):
     points, targets = problem(seed, n_classes)
 
     def loss(flat):
-        return BatchMachine(flat[3:].reshape(-1, 2), targets, *flat[:2]).loss(flat[2], 0.3)
+        return BatchMachine(flat[3:].reshape(-1, 2), targets, *flat[:2]).loss(flat[2])
 
     flat = np.r_[exponent, 0.1, 4, points.ravel()]
     slopes = np.r_[loss(flat)[2:], loss(flat).points.ravel()]

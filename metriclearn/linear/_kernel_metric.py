@@ -20,11 +20,10 @@ FIRST_KERNEL = Kernel(bandwidth=2.0, exponent=1.4, ridge=0.03)
 LEAST_RIDGE, LEAST_EXPONENT = 1e-4, 0.6
 # Adam's rates. Scales move in their logarithms, and directions in units of the scaled features.
 SCALE_RATE, DIRECTION_RATE, KERNEL_RATES = 0.06, 0.008, np.array([0.1, 0.1, 0.15, 0.1])
-# The precisions of Gaussian priors on how far those move.
-SCALE_PRIOR, DIRECTION_PRIOR, KERNEL_PRIOR = 2.0, 0.0, 0.1
-CLASS_LIKELIHOOD, NUMBER_LIKELIHOOD = 0.1, 0.25
-START = 0.7
-AGOP = 0.25
+# The precisions of Gaussian priors on how far the scales and the kernel move.
+SCALE_PRIOR, KERNEL_PRIOR = 2.0, 0.1
+# The length with which the leading direction starts.
+FIRST_LENGTH = 0.7
 
 
 class KernelMetric(NamedTuple):
@@ -128,14 +127,15 @@ class MetricTrainer:
         metric = self._first(np.ones(self._X.shape[1]))
         for _ in range(n_rounds):
             products = squared_norms(self._gradients(metric).T) * metric.scales**2
+            # A is the root of the products, and the scales are the root of A.
             # The floor lets descent bring back a feature that one batch found no use for.
-            metric = self._first((products / (products.mean() or 1) + 1e-4) ** AGOP)
+            metric = self._first((products / (products.mean() or 1) + 1e-4) ** 0.25)
         return self._descend(metric, self.n_steps, SCALE_RATE)
 
     def full(self, diagonal: KernelMetric) -> KernelMetric:
         """Add the directions in which a diagonal metric's predictor changes most, and descend."""
         _, sizes, axes = np.linalg.svd(self._gradients(diagonal), full_matrices=False)
-        directions = axes[:RANK].T * START * np.sqrt(sizes[:RANK] / (sizes[0] or 1))
+        directions = axes[:RANK].T * FIRST_LENGTH * np.sqrt(sizes[:RANK] / (sizes[0] or 1))
         metric = diagonal._replace(directions=diagonal.scales[:, None] * directions)
         return self._descend(metric, -(-self.n_steps // 2), SCALE_RATE)
 
@@ -158,13 +158,13 @@ class MetricTrainer:
         kernel_steps = Adam(moved, KERNEL_RATES, n_steps, pooling=0)
         scale_steps = Adam(log_scales, scale_rate, n_steps, pooling=0.5)
         direction_steps = Adam(directions, DIRECTION_RATE, n_steps, pooling=1)
-        is_numeric, n_rows = self._targets.n_classes is None, len(self._rows)
+        n_rows = len(self._rows)
         for _, rows in zip(range(n_steps), self._batches(scales), strict=False):
             kernel, sharpness = current(), float(5 * np.exp(moved[3]))
             inputs = self._X[rows] * (base / kernel.bandwidth)
             points = KernelMetric(np.exp(log_scales), directions, kernel).embed(inputs)
             machine = BatchMachine(points, self._targets.take(rows), kernel.exponent, kernel.ridge)
-            slopes = machine.loss(sharpness, NUMBER_LIKELIHOOD if is_numeric else CLASS_LIKELIHOOD)
+            slopes = machine.loss(sharpness)
             by_log_scale = np.einsum("ij,ij->j", slopes.points, points)
             by_logit = (kernel.exponent - LEAST_EXPONENT) * expit(-first_logit - moved[1])
             by_moved = [
@@ -173,9 +173,8 @@ class MetricTrainer:
                 slopes.ridge * (kernel.ridge - LEAST_RIDGE),
                 slopes.sharpness * sharpness,
             ]
-            by_direction = inputs.T @ slopes.points[:, n_features:]
             kernel_steps.step(by_moved + KERNEL_PRIOR / n_rows * moved)
             scale_steps.step(by_log_scale[:n_features] + SCALE_PRIOR / n_rows * log_scales)
-            direction_steps.step(by_direction + DIRECTION_PRIOR / n_rows * directions)
+            direction_steps.step(inputs.T @ slopes.points[:, n_features:])
             scales[:] = base * np.exp(log_scales)
         return self._normalised(base * np.exp(log_scales), base[:, None] * directions, current())

@@ -119,7 +119,6 @@ class BatchMachine:
         root = inverse_factor(lower_factor(self._gram))
         inverse = root.T @ root
         sums = inverse.sum(axis=1)
-        self._log_det = float(np.log(sums.sum()) - 2 * np.log(np.diag(root)).sum())
         # This projection of the inverse fits the intercept.
         self._inverse = inverse - np.outer(sums, sums / sums.sum())
         self._centred = targets.values - targets.values.mean(axis=0)
@@ -161,25 +160,19 @@ class BatchMachine:
         misses = shares * (np.exp(logs) - values)
         return -float((shares * values * logs).sum()), -sharpness * misses, np.vdot(misses, scores)
 
-    def loss(self, sharpness: float, likelihood_weight: float) -> Slopes:
-        """Return the leave-one-out error plus a multiple of the negative log-likelihood per row.
+    def loss(self, sharpness: float) -> Slopes:
+        """Return the leave-one-out error.
 
         For classes the error is the cross-entropy of softmax(sharpness × prediction), and for
-        numbers the logarithm of the residuals' norm. The likelihood is that of a Gaussian process
-        with the best intercept and amplitude. It varies less from batch to batch than the error.
+        numbers the logarithm of the residuals' norm.
         """
-        inverse, coefficients, n_rows = self._inverse, self._coefficients, len(self._points)
+        inverse, coefficients = self._inverse, self._coefficients
         diagonal = np.maximum(np.diag(inverse)[:, None], TINY)
         residuals = coefficients / diagonal
         value, by_residual, by_sharpness = self._error(residuals, sharpness)
-        energy = max(float(np.vdot(coefficients, self._centred)), 1e-8)
-        weight = likelihood_weight / (2 * n_rows)
-        value += weight * (self._log_det + (n_rows - 1) * np.log(energy))
-
         by_residual /= diagonal
         by_gram = (inverse * (by_residual * residuals).sum(axis=1)) @ inverse
-        by_gram += weight * inverse
-        half = (inverse @ by_residual + weight * (n_rows - 1) / energy * coefficients) / 2
+        half = inverse @ by_residual / 2
         by_gram -= np.hstack([half, coefficients]) @ np.hstack([coefficients, half]).T
         by_ridge = np.diag(by_gram) @ (1 / self._targets.weights)
         by_gram *= self._pulls()

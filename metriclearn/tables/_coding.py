@@ -10,7 +10,8 @@ from metriclearn._typing import Array
 N_INTERVALS = 10
 # A column that is nearly constant is not magnified as far as to a variance of 1.
 LEAST_DEVIATION = 0.25
-CHEB = 0.7
+# How far the knots' ranks move from even spacing toward Chebyshev's, which is denser at the ends.
+TAIL_EMPHASIS = 0.7
 DAY = 86_400
 # The period in seconds, and the number of harmonics.
 CYCLES = {"time of year": (365.2425 * DAY, 2), "weekday": (7 * DAY, 3), "time of day": (DAY, 2)}
@@ -30,7 +31,7 @@ class Spelling:
 def _knots(distinct: Array, weights: Array, n_intervals: int) -> Array:
     """Choose quantiles that lie closer together in the tails, where values spread most."""
     even = np.linspace(0, 1, n_intervals + 1)
-    shares = (1 - CHEB) * even + CHEB * (1 - np.cos(np.pi * even)) / 2
+    shares = (1 - TAIL_EMPHASIS) * even + TAIL_EMPHASIS * (1 - np.cos(np.pi * even)) / 2
     # A very common value, such as 0, must not use up the knots.
     totals = np.cumsum(np.minimum(weights, weights.sum() / n_intervals))
     inner = distinct[np.searchsorted(totals, shares[1:-1] * totals[-1])]
