@@ -24,7 +24,7 @@ import metriclearn as ml
 
 PUBLIC_MODULES = [
     *("", ".distances", ".constraints", ".metrics", ".plot", ".compat", ".linear", ".deep"),
-    *(".deep.losses", ".deep.miners", ".deep.networks", ".deep.samplers"),
+    *(".deep.losses", ".deep.miners", ".deep.networks", ".deep.samplers", ".tables"),
 ]
 
 
@@ -42,7 +42,13 @@ TEXTS = [f"{WORDS[label]} {'is lost ' * (row % 3)}{row % 7}" for row, label in e
 INDICES = np.column_stack(np.triu_indices(60, 1))[::3]
 SAME = np.equal(*Y[INDICES.T])
 SAMPLES = {"X": X, "frame": FRAME, "images": IMAGES, "grey": IMAGES[..., 0] / 255, "texts": TEXTS}
-SAMPLES |= {"pairs": X[INDICES[:20]]}
+TABLE = FRAME.iloc[:, :3].mask(noise(60, 3) > 0.95)
+TABLE = TABLE.assign(word=np.take(WORDS, Y), day=pd.date_range("2020-01-01", periods=60, freq="5D"))
+SAMPLES |= {
+    "pairs": X[INDICES[:20]],
+    "table": TABLE,
+    "signals": noise(60, 24, 3) + Y[:, None, None],
+}
 
 
 def user_module():
@@ -86,6 +92,9 @@ def linear_models():
         ml.LFDA(5, embedding="orthonormalized", shrinkage=0.3, n_components=4),
         ml.RCA(shrinkage=0.4, prior="isotropic", n_components=7),
         ml.Covariance(n_components=8, n_jobs=1),
+        ml.RFM(diagonal=False, n_components=5, center=True, random_state=3),
+        ml.LMNNCV(n_components=6, random_state=3),
+        ml.MMCCV(n_components=6, random_state=3),
     ]
     return {type(learner).__name__: (learner.fit(FRAME, Y), "frame") for learner in learners}
 
@@ -105,11 +114,26 @@ def deep_models(folder):
         "flat": siamese("linear", "grey", loss="contrastive", early_stopping=True),
         "text": siamese("text", "texts", loss="multi_similarity", learning_rate=0.01, width=16),
         "sequence": siamese("sequence", "texts", loss="cosine", classification_weight=0.5),
+        "signal": siamese("signal", "signals", loss="arcface"),
         "module": siamese(user_module(), "X", loss="logistic"),
         "bert": siamese(ml.Pretrained(folder / "bert", freeze=False), "texts"),
         "vit": siamese(ml.Pretrained(folder / "vit"), "images"),
         "towers": (towers.fit(FRAME, IMAGES, Y), "frame", "images"),
         "twins": (twins.fit(IMAGES, 255 - IMAGES), "images", "images"),
+    }
+
+
+def table_and_search_models():
+    matches = np.column_stack([np.arange(60), Y])
+    adapter = ml.RetrievalAdapter(n_components=7, random_state=0).fit(X, noise(5, 13), matches)
+    return {
+        "TableEncoder": (ml.TableEncoder().fit(TABLE), "table"),
+        "MetricClassifier": (
+            ml.MetricClassifier(rule="knn", random_state=0).fit(TABLE, Y),
+            "table",
+        ),
+        "MetricRegressor": (ml.MetricRegressor(random_state=0).fit(TABLE, X[:, 0]), "table"),
+        "RetrievalAdapter": (adapter, "X"),
     }
 
 
@@ -135,6 +159,7 @@ def outputs_of(model, first=None, second=None):
         return {}
     samples = SAMPLES[first][:8]
     methods = "transform", "predict", "predict_proba", "decision_function", "identify"
+    methods += "predict_interval", "transform_queries", "transform_documents"
     found = {name: getattr(model, name)(samples) for name in methods if hasattr(model, name)}
     if isinstance(model, ml.Gallery):
         found["ids"], found["distances"] = model.search(samples, 7)
@@ -192,6 +217,7 @@ def write(folder):
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_pretrained(Path())
         models = linear_models() | deep_models(Path()) | verification_models()
+        models |= table_and_search_models()
     for name, (model, *samples) in models.items():
         ml.save(model, folder / f"{name}.mlearn")
         record = {"parameters": parameters_of(model), "outputs": outputs_of(model, *samples)}

@@ -131,6 +131,7 @@ def test_a_full_pool_stops_the_fit_with_its_true_gap(monkeypatch):
     ("rows", "y", "message"),
     [
         (np.where(np.arange(6000)[:, None] == 5000, np.nan, X), Y, "NaN"),
+        (pd.DataFrame(X).add_prefix("x").assign(kind="a"), Y, "TableEncoder"),
         (X, Y[:-1], "inconsistent numbers"),
         (X, np.arange(6000), "only one sample"),
         (da.from_array(X, 1000), da.from_array(Y[:3000], 1000), "6 partitions and y has 3"),

@@ -1,4 +1,4 @@
-"""Programs and files from release 0.1 keep working. ``released.py`` wrote the records."""
+"""Programs and files from every release keep working. ``released.py`` wrote the records."""
 
 import ast
 import inspect
@@ -14,8 +14,12 @@ from metriclearn import load, save
 from metriclearn._aliases import keyword_aliases
 from tests.released import outputs_of, parameters_of, user_module
 
-FOLDER = Path(__file__).parent / "fixtures" / "release_0_1"
-SIGNATURES = json.loads((FOLDER / "signatures.json").read_text())
+RELEASES = sorted((Path(__file__).parent / "fixtures").glob("release_*"))
+FILES = {
+    f"{folder.name}-{path.stem}": path
+    for folder in RELEASES
+    for path in sorted(folder.glob("*.mlearn"))
+}
 # Defaults that were changed on purpose, as (class or function, parameter): the reason.
 CHANGED_DEFAULTS = {
     ("Siamese", "early_stopping"): "a head that trained to the end harmed the classes added later",
@@ -41,15 +45,15 @@ def within(recorded, current):
     return current
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.mlearn")))
+@pytest.mark.parametrize("name", FILES)
 def test_a_released_file_keeps_its_parameters_and_outputs_even_if_saved_again(tmp_path, name):
-    record = json.loads((FOLDER / f"{name}.json").read_text())
-    save(model := load(FOLDER / f"{name}.mlearn", network=user_module()), tmp_path / "again")
+    record = json.loads(FILES[name].with_suffix(".json").read_text())
+    save(model := load(FILES[name], network=user_module()), tmp_path / "again")
     for loaded in (model, load(tmp_path / "again", network=user_module())):
         assert within(record["parameters"], parameters_of(loaded)) == record["parameters"]
         outputs = outputs_of(loaded, *record["samples"])
         for method, expected in record["outputs"].items():
-            if method in ("ids", "identify", "predict"):
+            if method in ("ids", "identify"):
                 assert outputs[method] == expected
             else:
                 assert_allclose(outputs[method], expected, atol=1e-5 * np.abs(expected).max())
@@ -92,9 +96,10 @@ def breaks(released, function, owner=""):
             yield f"{name} is newly required"
 
 
-def test_no_public_signature_has_lost_or_changed_anything():
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_no_public_signature_has_lost_or_changed_anything(folder):
     problems = {}
-    for path, released in SIGNATURES.items():
+    for path, released in json.loads((folder / "signatures.json").read_text()).items():
         value = pkgutil.resolve_name(path)
         if released and (found := list(breaks(released, value, path.partition(":")[2]))):
             problems[path] = found

@@ -124,7 +124,9 @@ class BaseLMNN(IterativeLearner):
 
     def _fit_by_scans(self, X: SamplesLike, y: ArrayLike, n_anchors: int) -> None:
         with start_workers(self.n_jobs) as workers:
-            data = Partitions(X, y, self.backend == "dask", workers)
+            is_frame = hasattr(X, "columns") and not is_lazy(X)
+            given = self._validate_numbers(X) if is_frame else X
+            data = Partitions(given, y, self.backend == "dask", workers)
             check_class_sizes(data.class_sizes, self.n_neighbors)
             n_rows = int(data.sizes.sum())
             # A few more rows cost less in memory than in scans.
