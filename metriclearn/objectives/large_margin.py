@@ -1,13 +1,14 @@
 """The LMNN objective, with its dual bound."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from metriclearn._linalg import cholesky
+from metriclearn._linalg import cholesky, psd_factor
 from metriclearn._typing import Array
 from metriclearn.objectives.hinge import Hinge, ListedHinge
 from metriclearn.objectives.penalties import LogDetPenalty
@@ -124,6 +125,31 @@ class LargeMargin:
 
     def proximal_point(self, matrix: Array, step: float) -> MarginPoint:
         return self.evaluate(self.penalty.proximal_factor(matrix, step))
+
+    def blend(self, points: Sequence[MarginPoint], least_bound: float) -> Array | None:
+        """Return a factor whose multipliers should give this bound, if recent points suggest one.
+
+        Without a prior the bound waits on the gradient's lowest eigenvalue, which swings from step
+        to step. The gradient is nearly linear in M, so a blend of the steps cancels most of that.
+        """
+        last = points[-1]
+        if self.penalty.alpha or len(points) < 3 or len(last.factor) < len(last.gradient):
+            return None
+        gradients = np.array([point.gradient for point in points], self.dtype)
+        scaled = last.factor / np.linalg.norm(last.factor)
+        residuals = (scaled.astype(self.dtype) @ gradients).reshape(len(points), -1)
+        products = (residuals @ residuals.T).astype(np.float64)
+        if not (np.isfinite(products).all() and least_bound > 0):
+            return None
+        shares = np.linalg.lstsq(products, np.ones(len(points)), rcond=1e-6)[0]
+        if not shares.sum() > 0:
+            return None
+        shares /= shares.sum()
+        room = shares @ [point.offset for point in points] / least_bound - 1
+        gradient = np.tensordot(shares.astype(self.dtype), gradients, 1)
+        if room <= 0 or cholesky(gradient + room * np.eye(len(gradient))) is None:
+            return None
+        return psd_factor(np.tensordot(shares, [point.matrix for point in points], 1))
 
     def bound_from(self, triplets: Array, multipliers: Array) -> float:
         """Return the dual bound of listed multipliers."""

@@ -1,5 +1,7 @@
 """Minimise a sum of hinges too long to list, in rounds over a working set."""
 
+from collections import deque
+from collections.abc import Sequence
 from itertools import count
 from typing import Any, Protocol, Self
 
@@ -20,11 +22,16 @@ class WorkingSetObjective(Protocol):
     def total(self, factor: Array) -> float: ...
     def evaluate(self, factor: Array) -> Any: ...
     def dual_bound(self, point: Any, within: float = np.inf) -> float: ...
+    def blend(self, points: Sequence[Any], least_bound: float) -> Array | None: ...
 
 
 def _is_as_good(known: float, point: Any, tol: float) -> bool:
     """Say whether a point gains too little on a known objective to repay searching it."""
     return bool(point.exact >= known * (1 - 0.1 * min(tol, 0.01)))
+
+
+def _proven_bound(objective: WorkingSetObjective, factor: Array) -> float:
+    return objective.dual_bound(objective.refined(objective.smoothing, np.float64).evaluate(factor))
 
 
 def _run_round(
@@ -34,16 +41,17 @@ def _run_round(
     n_steps: int,
     tol: float,
     known: float,
-) -> tuple[Any, int, bool]:
-    """Return the last point, the number of steps, and whether the optimiser stalled."""
+    recent: deque[Any],
+) -> tuple[Any, int, bool, float]:
+    """Return the last point, the number of steps, whether they stalled, and any proven bound."""
     point = objective.evaluate(factor)
     for n_taken in range(1, n_steps + 1):
         following = optimiser.step(objective, point)
         if following is None:
-            return point, n_taken, True
+            return point, n_taken, True, 0.0
         if np.linalg.norm(following.factor) < 0.1 * np.linalg.norm(factor):
             # Too few constraints hold the map up, and it could not grow back from zero.
-            return objective.evaluate(0.7 * point.factor), n_taken, False
+            return objective.evaluate(0.7 * point.factor), n_taken, False, 0.0
         point = following
         # Much smoothing sets a limit that more steps cannot pass. Aim just under tol otherwise,
         # to leave room for the triplets that the next search adds.
@@ -52,7 +60,14 @@ def _run_round(
         value = max(known, point.exact) if _is_as_good(known, point, tol) else point.exact
         if relative_gap(value, objective.dual_bound(point, aim)) <= aim:
             break
-    return point, n_taken, False
+        recent.append(point)
+        is_settled = len(recent) > 1 and recent[-2].exact < (1 + 0.1 * aim) * point.exact
+        blend = objective.blend(recent, (1 - 0.9 * aim) * value) if is_settled else None
+        if blend is not None:
+            if relative_gap(value, bound := _proven_bound(objective, blend)) <= max(aim, tol):
+                return point, n_taken, False, bound
+            recent.clear()
+    return point, n_taken, False, 0.0
 
 
 def _for_warm_start(
@@ -84,6 +99,8 @@ def minimise_in_rounds(
     best, lowest, bound = factor, np.inf, 0.0
     n_iter = n_stalls = 0
     needs_float64 = False
+    # Large matrices are not blended, since each point holds three of them.
+    recent: deque[Any] = deque(maxlen=8 if factor.shape[1] <= 512 else 1)
     for n_rounds in count():
         value: float | None
         if is_last := n_iter >= max_iter or n_stalls >= 4:
@@ -103,14 +120,18 @@ def minimise_in_rounds(
             objective = _for_warm_start(objective, factor, tol)
         # Early working sets go stale within a few steps.
         n_steps = min(max_iter - n_iter, round(3 * 1.65 ** min(n_rounds, 9)))
-        point, n_taken, stalled = _run_round(objective, optimiser, factor, n_steps, tol, lowest)
+        point, n_taken, stalled, blended = _run_round(
+            objective, optimiser, factor, n_steps, tol, lowest, recent
+        )
         factor, n_iter = point.factor, n_iter + n_taken
         n_stalls = n_stalls + 1 if stalled else 0
 
-        rough_gap = relative_gap(point.exact, objective.dual_bound(point))
+        rough_gap = relative_gap(point.exact, blended or objective.dual_bound(point))
         smoothing, limit = objective.smoothing, point.relative_smoothing_gap
-        if rough_gap <= 2 * tol or n_iter >= max_iter or stalled or needs_float64:
-            latest = objective.dual_bound(objective.refined(smoothing, np.float64).evaluate(factor))
+        if blended:
+            bound = max(bound, blended)
+        elif rough_gap <= 2 * tol or n_iter >= max_iter or stalled or needs_float64:
+            latest = _proven_bound(objective, factor)
             bound = max(bound, latest) if is_convex else latest
         if is_convex and _is_as_good(lowest, point, tol) and relative_gap(lowest, bound) <= tol:
             history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
@@ -118,5 +139,6 @@ def minimise_in_rounds(
         needs_float64 |= stalled or n_rounds >= 10 or tol < rough_gap < 1e-3
         if limit > 0.5 * tol and (limit > 5e-3 or rough_gap < 2 * limit or stalled):
             smoothing *= max(0.3, min(0.8, 0.4 * tol / limit))
+            recent.clear()
         objective = objective.refined(smoothing, np.float64 if needs_float64 else np.float32)
     return Solution(best, lowest, gap if is_convex else np.nan, gap <= tol, n_iter)
