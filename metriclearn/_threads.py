@@ -44,6 +44,8 @@ class _SerialBlas:
                 counts = [library["num_threads"] for library in libraries]
                 self._allowed = min(counts) if counts else cpu_count()
                 self._limiter = _blas().limit(limits=1)
+            else:
+                _blas().limit(limits=1)  # the first fit may have let it go
             self._holders += 1
         try:
             yield self._allowed
@@ -52,6 +54,12 @@ class _SerialBlas:
                 self._holders -= 1
                 if self._holders == 0:
                     self._limiter.restore_original_limits()
+
+    def let_go(self, is_free: bool) -> None:
+        """Give BLAS its threads back or take them again, unless another fit is running."""
+        with self._lock:
+            if self._holders == 1:
+                _blas().limit(limits=self._allowed if is_free else 1)
 
     def renew_lock(self) -> None:
         self._lock = threading.Lock()
@@ -69,9 +77,30 @@ class Workers:
     def __init__(self, n_threads: int = 1, pool: ThreadPoolExecutor | None = None) -> None:
         self.n_threads = n_threads
         self._pool = pool
+        self._is_blas_free = False
+
+    @contextmanager
+    def blas_threads(self, is_free: bool) -> Iterator[None]:
+        """Say whether BLAS may use its own threads outside of :meth:`map`.
+
+        It gets as many as it had before the fit, so ``n_jobs`` changes no rounding.
+        """
+        if is_free == self._is_blas_free:
+            yield
+            return
+        self._is_blas_free = is_free
+        try:
+            _serial_blas.let_go(is_free)
+            yield
+        finally:
+            self._is_blas_free = not is_free
+            _serial_blas.let_go(not is_free)
 
     def map(self, task: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
         """Return the outcomes in the order of the items, whichever thread ran each."""
+        if self._is_blas_free:
+            with self.blas_threads(False):
+                return self.map(task, items)
         if self._pool is None or len(items) < 2:
             return [task(item) for item in items]
         outcomes: list[Any] = [None] * len(items)

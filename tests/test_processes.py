@@ -57,6 +57,19 @@ def test_the_default_follows_the_limit_on_blas(limit):
         assert workers.n_threads == limit
 
 
+def test_blas_is_free_between_maps_only_while_no_other_fit_runs():
+    with threadpool_limits(2):
+        free = blas_threads()
+        with start_workers(1) as workers, workers.blas_threads(True):
+            assert blas_threads() == free
+            assert max(workers.map(lambda _: blas_threads(), [0])[0]) == 1
+            assert blas_threads() == free
+            with start_workers(1):
+                workers.map(print, [])
+                assert max(blas_threads()) == 1
+        assert blas_threads() == free
+
+
 def test_an_error_in_one_task_stops_the_rest_and_leaves_no_thread():
     started, before = [], threading.active_count()
 

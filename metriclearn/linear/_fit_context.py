@@ -18,6 +18,9 @@ from metriclearn.linear._prior import Known, Prior, choose_prior
 from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 from metriclearn.solvers.solution import History
 
+# With smaller matrices, BLAS's idle threads would cost the pool more than its busy ones save.
+FEWEST_DIMENSIONS_FOR_BLAS = 768
+
 
 class FitContext(NamedTuple):
     """What one fit works with. Multiplied by ``scales``, the features have a Euclidean prior."""
@@ -58,7 +61,8 @@ def open_context(
         else:
             chosen = Prior("matrix", np.ones(X.shape[1]), np.zeros(X.shape[1]), 0.0)
         learner.prior_, kept = chosen.kind, X if rows is None else take_rows(X, rows)
-        yield FitContext(kept, chosen.scales, workers, history, chosen.floors, chosen.rarity)
+        with workers.blas_threads(min(kept.shape) >= FEWEST_DIMENSIONS_FOR_BLAS):
+            yield FitContext(kept, chosen.scales, workers, history, chosen.floors, chosen.rarity)
 
 
 def in_class_order(X: Samples, y: ArrayLike) -> tuple[Samples, ClassRanges]:
