@@ -85,12 +85,26 @@ def pair_scatter(X: Samples, pairs: Array, weights: Array, workers: Workers) -> 
     return total
 
 
+def _dense_within_scatter(X: Array, bounds: Array, workers: Workers, weights: Array) -> Array:
+    sizes = np.diff(bounds)
+    # Taking off each group's first row leaves exact zeros where the group is constant.
+    rows = X - np.repeat(X[bounds[:-1]], sizes, axis=0)
+    members = sparse.csr_array((np.ones(len(X)), np.arange(len(X)), bounds))
+    rows -= np.repeat(members @ rows / sizes[:, None], sizes, axis=0)
+    if (weights != 1).any():
+        rows *= np.repeat(np.sqrt(weights), sizes)[:, None]
+    blocks = row_blocks(len(X), max(2048, len(X) // 8 + 1))
+    return np.sum(workers.map(lambda block: rows[block].T @ rows[block], blocks), axis=0)
+
+
 def within_scatter(
     X: Samples, bounds: Array, workers: Workers, weights: Array | None = None
 ) -> Array:
     """Sum the weighted scatters of the groups ``X[bounds[g]:bounds[g + 1]]``."""
     sizes = np.diff(bounds)
     weights = np.ones(len(sizes)) if weights is None else weights
+    if not sparse.issparse(X):
+        return _dense_within_scatter(X, bounds, workers, weights)
     # Differences from each group's first row stay sparse, and cancel few digits.
     pairs = np.column_stack([np.arange(X.shape[0]), np.repeat(bounds[:-1], sizes)])
     members = sparse.csr_array((np.ones(len(pairs)), pairs[:, 0], bounds))

@@ -98,7 +98,7 @@ def feature_spreads(X: Samples, variances: Array) -> tuple[Array, Array]:
         n_others = np.bincount(X.indices, X.data != medians[X.indices], n_features)
         n_others += (n_rows - n_stored) * (medians != 0)
     else:
-        medians = np.quantile(sample, 0.5, axis=0, method="lower")
+        medians = np.sort(sample.T.copy())[:, (len(sample) - 1) // 2]
         n_others = np.count_nonzero(medians != X, axis=0)
     # The mean and the mean square of the departures from the median, among the rows that depart.
     shifts = n_rows * (X.mean(axis=0) - medians) / n_others.clip(min=1)

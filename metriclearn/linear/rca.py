@@ -64,7 +64,7 @@ class RCA(LinearLearner):
     shrinkage_ : float
         The share that was used.
     prior_ : str
-        The kind of prior that was used.
+        The kind of prior that was used. It has no effect if ``shrinkage=0``.
     feature_importances_ : ndarray of shape (n_features,)
         Each feature's variance times its entry on the diagonal of A, as a share of the sum.
     mean_, var_ : ndarray of shape (n_features,)
@@ -101,6 +101,10 @@ class RCA(LinearLearner):
         check_option("prior", self.prior, PRIORS)
         return self._validate_training_samples(X)
 
+    @property
+    def _prior(self) -> str:
+        return self.prior if self.shrinkage else "diagonal"
+
     def _whiten(self, context: FitContext, chunks: ClassRanges, n_components: int) -> None:
         if self.shrinkage == "auto":
             odds = scarcity(context.X, context.scales, (chunks.sizes - 1).sum()) / 4
@@ -120,7 +124,7 @@ class RCA(LinearLearner):
         chunks = group_by_class(groups[rows], order_by_content(take_rows(X, rows)))
         if chunks.sizes.max() < 2:
             raise ValueError("RCA needs a chunk of at least two rows, or a similar pair.")
-        with open_context(self, X, self.prior, known, rows[chunks.order]) as context:
+        with open_context(self, X, self._prior, known, rows[chunks.order]) as context:
             self._whiten(context, chunks, n_components)
 
     def fit(self, X: SamplesLike, y: ArrayLike | PairConstraints) -> Self:
@@ -143,7 +147,7 @@ class RCA(LinearLearner):
         with unchanged_on_error(self):
             X, n_components = self._validated(X)
             X, classes = in_class_order(X, y)
-            with open_context(self, X, self.prior, classes) as context:
+            with open_context(self, X, self._prior, classes) as context:
                 self._whiten(context, classes, n_components)
         return self
 
