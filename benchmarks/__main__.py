@@ -26,6 +26,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(lmnn.lmnn_speed, lmnn.lmnn_large, lmnn.lmnn_memory, lmnn.lmnn_rules),
+        lmnn.lmnn_other_libraries,
         *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy, accuracy.further_accuracy),
         *(no_learning.dummy_coded, no_learning.few_pairs),
         *(family.family, family.nca, kernels.neighbors, kernels.startup),

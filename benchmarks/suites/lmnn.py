@@ -11,6 +11,7 @@ from benchmarks.report import RESULTS, megabytes, rounded, seconds, slowdown, ta
 from benchmarks.runner import Run, run
 
 PUBLISHED = {"alpha": 0, "n_passes": 1}
+SPEED_SETS = ("wine", "digits", "letter", "isolet")
 Curve = tuple[list[float], list[float]]
 
 
@@ -35,39 +36,58 @@ def _plot(curves: dict[str, dict[str, Curve]], bounds: dict[str, float]) -> None
     figure.savefig(RESULTS / "lmnn_objective.png", dpi=100)
 
 
+def _lower_bound(problem: dict[str, Any]) -> float:
+    tight = _ours(problem, repeat=False, tol=1e-3, **PUBLISHED)
+    return tight["objective_"] * (1 - tight["duality_gap_"])
+
+
+def _last_map(result: Run) -> np.ndarray | None:
+    maps = [i["iterate"] for i in result.iterates] + [o["L"] for o in result.outcomes]
+    return maps[-1] if maps else None
+
+
 def lmnn_speed(data: DataSets) -> str:
     rows, curves, bounds = [], {}, {}
-    for name in ("wine", "digits", "letter", "isolet"):
+    for name in SPEED_SETS:
         split = data.full_size(name)
         problem, objective = split.training, LMNNObjective(split.X, split.y)
-        tight = _ours(problem, repeat=False, tol=1e-3, **PUBLISHED)
-        bounds[name] = tight["objective_"] * (1 - tight["duality_gap_"])
-        long_cap = 240 if name == "letter" else 60
-        results = {
-            "metriclearn": _ours(problem, **PUBLISHED),
-            "metriclearn, defaults": _ours(problem),
-            "PyLMNN": run("peers.pylmnn", problem, trace=True),
-            "metric-learn": run("peers.metric_learn_lmnn", problem, trace=True, cap=long_cap),
-            "mlpack": run("peers.mlpack_lmnn", problem, cap=60),
-            "scikit-learn NCA": run("linear.sklearn_nca", problem, cap=60),
-        }
-        ours = results["metriclearn"]
+        bounds[name], ours = _lower_bound(problem), _ours(problem, **PUBLISHED)
+        peer = run("peers.pylmnn", problem, trace=True)
+        results = {"metriclearn": ours, "metriclearn, defaults": _ours(problem), "PyLMNN": peer}
         for library, result in results.items():
-            maps = [i["iterate"] for i in result.iterates] + [o["L"] for o in result.outcomes]
-            same_objective = maps and library in ("metriclearn", "metric-learn")
             timing = seconds(result), slowdown(result, ours), megabytes(result)
-            error = f"{knn_error(maps[-1], split):.2f}" if maps else ""
-            excess = f"{objective(maps[-1]) / bounds[name] - 1:.1%}" if same_objective else ""
+            error = f"{knn_error(result['L'], split):.2f}"
+            excess = f"{ours['objective_'] / bounds[name] - 1:.1%}" if result is ours else ""
             rows.append([name if result is ours else "", library, *timing, error, excess])
         if name != "wine":
             history = ours["history_"]
             curves[name] = {
                 "metriclearn": ([h["seconds"] for h in history], [h["objective"] for h in history]),
-                **{peer: _curve(results[peer], objective) for peer in ("PyLMNN", "metric-learn")},
+                "PyLMNN": _curve(peer, objective),
             }
     _plot(curves, bounds)
     header = ["Set", "Library", "Seconds", "Ratio", "Peak MB", "Error %", "Above the optimum"]
     return table(header, rows)
+
+
+def lmnn_other_libraries(data: DataSets) -> str:
+    rows = []
+    for name in SPEED_SETS:
+        split = data.full_size(name)
+        problem, objective = split.training, LMNNObjective(split.X, split.y)
+        bound, long_cap = _lower_bound(problem), 240 if name == "letter" else 60
+        results = {
+            "metric-learn": run("peers.metric_learn_lmnn", problem, trace=True, cap=long_cap),
+            "mlpack": run("peers.mlpack_lmnn", problem, cap=60),
+            "scikit-learn NCA": run("linear.sklearn_nca", problem, cap=60),
+        }
+        for library, result in results.items():
+            L, is_first = _last_map(result), library == "metric-learn"
+            error = "" if L is None else f"{knn_error(L, split):.2f}"
+            excess = f"{objective(L) / bound - 1:.1%}" if is_first and L is not None else ""
+            cost = seconds(result), megabytes(result)
+            rows.append([name if is_first else "", library, *cost, error, excess])
+    return table(["Set", "Library", "Seconds", "Peak MB", "Error %", "Above the optimum"], rows)
 
 
 def lmnn_large(data: DataSets) -> str:
