@@ -62,7 +62,7 @@ points, query = (plane.transform(model.transform(part)) for part in (X_train, X_
 figure.colorbar(space.scatter(*points.T, c=y_train, s=14), label="body mass (g)")
 space.scatter(*points[rows].T, s=70, facecolor="none", edgecolor="red", label="most similar")
 space.scatter(*query.T, s=130, marker="*", color="red", label="test penguin")
-space.set(title="The learned space, in two principal components", xticks=[], yticks=[])
+space.set(title="The learned space, by PCA", xticks=[], yticks=[])
 space.legend()
 
 largest = np.argsort(-shares.mean(axis=0))[:6]

@@ -81,9 +81,15 @@ def test_checks_of_names_and_output_containers(estimator):
 def test_learning_beats_the_encoding_alone(model):
     unlearned = make_pipeline(TableEncoder(), KNeighborsRegressor()).fit(X, Y)
     assert model.score(X_TEST, Y_TEST) > max(0.92, unlearned.score(X_TEST, Y_TEST) + 0.1)
-    assert model.feature_importances_[:2].sum() > 0.8
+    assert model.feature_importances_[:2].sum() > 0.97
     assert model.feature_importances_[4] == 0
     assert model.feature_importances_.sum() == pytest.approx(1)
+
+
+def test_importances_are_the_shares_of_variance_of_an_additive_target():
+    rows = np.random.default_rng(0).uniform(size=(200, 3))
+    model = MetricRegressor(n_folds=2, n_steps=10).fit(rows, rows @ [2, 0, 1])
+    assert_allclose(model.feature_importances_, [0.8, 0, 0.2], atol=0.05)
 
 
 def test_predictions_follow_from_transform_and_the_stated_kernel(model):
@@ -160,7 +166,6 @@ def test_shares_are_the_same_whether_or_not_the_learner_is_known_to_be_linear():
     opaque = make_pipeline(FunctionTransformer(), ml.Covariance())
     models = [MetricRegressor(each, **QUICK).fit(X, Y) for each in (ml.Covariance(), opaque)]
     assert_allclose(*(model.explain(X_TEST[:5]).shares for model in models), atol=1e-3)
-    assert_allclose(*(model.feature_importances_ for model in models), atol=1e-5)
 
 
 @pytest.mark.parametrize("learner", [ml.LFDA(), ml.MLKR(), ml.RFM(n_steps=10)], ids=str)

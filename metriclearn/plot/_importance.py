@@ -1,4 +1,4 @@
-"""This display plots how much each column counts in a learned distance."""
+"""This display plots how much each column counts in a model."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -20,7 +20,7 @@ class ImportanceDisplay(Display):
     Parameters
     ----------
     importances : array-like of shape (n_columns,)
-        Each column's share of the learned distance.
+        Each column's share of the total importance.
     feature_names : sequence of str, optional
         The names of the columns. They default to "x0", "x1" and so on.
     max_features : int, default=20
@@ -117,6 +117,6 @@ class ImportanceDisplay(Display):
         (bars,) = self._use_axes(ax, (1, 1), (6.5, 1 + 0.25 * len(labels)))
         bars.barh(range(len(labels)), lengths, color=["C0"] * len(shown) + ["grey"])
         bars.set_yticks(range(len(labels)), labels, parse_math=False)
-        bars.set(xlabel="share of the learned distance", ylim=(len(labels) - 0.4, -0.6))
+        bars.set(xlabel="share of the total importance", ylim=(len(labels) - 0.4, -0.6))
         bars.xaxis.set_major_formatter(PercentFormatter(1))
         return self

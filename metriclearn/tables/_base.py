@@ -167,8 +167,12 @@ class MetricPredictor(MetricLearner):
         self.bandwidth_, self.exponent_, self.ridge_ = (
             getattr(kernel, name, None) for name in ("bandwidth", "exponent", "ridge")
         )
+
+        def predict(rows: Array) -> Array:
+            return self._scores(embed_rows(self.learner_, rows).astype(np.float64))
+
         self.feature_importances_ = column_importances(
-            self.learner_, self.encoder_.source_columns_, self.n_features_in_, self._rows, weights
+            predict, self.encoder_.source_columns_, self.n_features_in_, self._rows, weights
         )
 
     def _encode(self, X: SamplesLike) -> Array:

@@ -74,8 +74,8 @@ class MetricClassifier(ClassifierMixin, MetricPredictor):
         The root mean squared error on held-out rows of each kind of matrix ("diagonal", "full")
         and each rule ("kernel", "knn") that was tried, in the probabilities.
     feature_importances_ : ndarray of shape (n_features_in_,)
-        Each original column's share of how far rows move in the learned space when that column
-        is shuffled.
+        Each original column's share of the mean squared change in the rule's output when that
+        column is shuffled, on a sample of the training rows.
     n_outputs_ : int
         The number of outputs.
     n_features_in_ : int

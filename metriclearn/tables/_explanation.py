@@ -1,14 +1,17 @@
-"""Similar training rows, and what each column adds to a distance."""
+"""Similar training rows, and what each column adds to a distance or a prediction."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from metriclearn._linalg import squared_norms
+from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
 from metriclearn.base import LinearLearner
 from metriclearn.tables._selection import embed_rows
+
+# Importances cost about this many predictions.
+N_SHUFFLED_ROWS = 6000
 
 
 class Explanation(NamedTuple):
@@ -99,13 +102,17 @@ def distance_shares(
 
 
 def column_importances(
-    learner: Any, sources: Array, n_columns: int, rows: Array, weights: Array
+    predict: Callable[[Array], Array], sources: Array, n_columns: int, rows: Array, weights: Array
 ) -> Array:
-    """Return each column's share of the mean squared move when it is taken from a random row."""
-    pairs = np.random.default_rng(0).choice(len(rows), (2, 2048), p=weights / weights.sum())
-    parts = np.zeros(n_columns)
-    for column, move in _moves(learner, sources, *rows[pairs]):
-        parts[column] = squared_norms(move).mean()
+    """Return each column's share of the mean squared change in predictions when it is shuffled."""
+    columns, generator = np.unique(sources), np.random.default_rng(0)
+    size = min(len(rows), int(np.clip(N_SHUFFLED_ROWS // len(columns), 32, 512)))
+    first, second = rows[generator.choice(len(rows), (2, size), p=weights / weights.sum())]
+    unchanged, parts = predict(first), np.zeros(n_columns)
+    for block in row_blocks(len(columns), 2048 // size):
+        shuffled = [np.where(sources == column, second, first) for column in columns[block]]
+        changes = predict(np.vstack(shuffled)).reshape(-1, *unchanged.shape) - unchanged
+        parts[columns[block]] = (changes**2).sum(axis=(1, 2))
     return _as_shares(parts)
 
 
