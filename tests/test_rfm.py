@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 from sklearn.kernel_ridge import KernelRidge
 
 from metriclearn import RFM
+from metriclearn._kernels.triangular import cholesky_factor, inverse_factor
 from metriclearn._threads import Workers
 from metriclearn.linear._kernel_metric import KernelMetric, average
 from metriclearn.objectives.kernel_ridge import BatchMachine, Kernel, Targets
@@ -77,6 +78,15 @@ def test_the_gradients_are_the_predictors_without_each_rows_own_term():
         return np.exp(-cdist([x], points[1:]))[0] @ coefficients[1:]
 
     assert_allclose(gradients[:, 0], approx_fprime(points[0], predict), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_triangular_routines_agree_with_numpy(dtype):
+    matrix = np.cov(np.random.default_rng(0).normal(size=(6, 30))).astype(dtype)
+    factor = cholesky_factor(matrix)
+    assert_allclose(factor, np.linalg.cholesky(matrix), atol=1e-5)
+    assert_allclose(inverse_factor(factor[2:, 2:]), np.linalg.inv(factor[2:, 2:]), atol=1e-5)
+    assert cholesky_factor(-matrix) is None
 
 
 def test_the_exact_machine_agrees_with_scikit_learn():

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import get_lapack_funcs
 
+from metriclearn._kernels.triangular import cholesky_factor, inverse_factor
 from metriclearn._linalg import squared_norms
 from metriclearn._typing import Array
 
@@ -74,18 +74,11 @@ def squared_distances(first: Array, second: Array) -> Array:
 
 def lower_factor(gram: Array) -> Array:
     """Return the lower Cholesky factor, raising the diagonal in place if rounding requires it."""
-    (factorise,) = get_lapack_funcs(["potrf"], [gram])
     for jitter in 10.0 ** np.arange(-4, 2):
-        factor, failure = factorise(gram.T, lower=True)
-        if not failure:
+        if (factor := cholesky_factor(gram)) is not None:
             return factor
         gram[np.diag_indices_from(gram)] += jitter
     raise ValueError("The kernel matrix is not finite. Check the embeddings for NaN or overflow.")
-
-
-def inverse_factor(factor: Array) -> Array:
-    (invert,) = get_lapack_funcs(["trtri"], [factor])
-    return invert(factor, lower=True)[0]
 
 
 def log_softmax(scores: Array, n_classes: Array) -> Array:

@@ -11,10 +11,11 @@ import numpy as np
 from scipy.linalg import cho_solve
 from sklearn.cluster import KMeans
 
+from metriclearn._kernels.triangular import inverse_factor
 from metriclearn._linalg import squared_norms
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array
-from metriclearn.objectives.kernel_ridge import Kernel, Targets, inverse_factor, lower_factor
+from metriclearn.objectives.kernel_ridge import Kernel, Targets, lower_factor
 
 N_LANDMARKS = 1500
 BLOCK_SIZE = 1500
