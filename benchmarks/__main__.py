@@ -31,7 +31,7 @@ SUITES = {
         *(no_learning.dummy_coded, no_learning.few_pairs),
         *(family.family, family.nca, kernels.neighbors, kernels.startup),
         *(networks.networks, networks.losses, networks.triplet_step),
-        *(tables.table_errors, tables.table_fits, tables.further_tables, tables.table_scale),
+        *(tables.table_errors, tables.table_fits, tables.table_scale),
         tuning.tuning,
         *(cluster.anchors_speed, cluster.anchors_error, cluster.parquet),
         *(faces.face_pairs, faces.face_door),
