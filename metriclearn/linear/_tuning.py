@@ -1,7 +1,7 @@
 """What the learners that tune themselves share: folds, a held-out loss and the search."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ Split = tuple[Array, Array]
 
 def as_candidates(name: str, given: Any, check: Callable[[str, Any], None]) -> list[Any]:
     """Return the distinct values of a parameter that may be one value or several."""
-    is_several = isinstance(given, Iterable) and not isinstance(given, str) and np.ndim(given) > 0
+    is_several = np.ndim(given) > 0
     values = [
         v.item() if isinstance(v, np.generic) else v for v in (given if is_several else [given])
     ]
@@ -176,7 +176,8 @@ class TunedLearner(IterativeLearner):
 
     def _adopt(self, fitted: IterativeLearner) -> None:
         names = set(declared_fields(IterativeLearner)) - {"feature_names_in_"}
-        vars(self).update({name: vars(fitted)[name] for name in names})
+        for name in names:
+            setattr(self, name, getattr(fitted, name))
 
 
 def _standard_error(values: Array) -> float:

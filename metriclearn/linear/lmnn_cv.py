@@ -43,9 +43,10 @@ class _Path:
         if (key := (alpha, n_neighbors, n_passes)) in self._factors:
             return self._factors[key]
         space = self._solver.working.rows
+        start: Array | None
         if n_passes > 1:
-            start: Array | None = self._factor(alpha, n_neighbors, n_passes - 1)
-            space, n_steps = space @ np.transpose(start), STEPS_FROM_LAST_PASS
+            start = self._factor(alpha, n_neighbors, n_passes - 1)
+            space, n_steps = space @ start.T, STEPS_FROM_LAST_PASS
         else:
             firsts = [other for other in self._factors if other[2] == 1]
             changes = [np.abs(np.log(np.divide(other, key))).sum() for other in firsts]
