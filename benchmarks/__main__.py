@@ -34,6 +34,7 @@ SUITES = {
         *(tables.table_errors, tables.table_fits, tables.table_scale),
         tuning.tuning,
         *(cluster.anchors_speed, cluster.anchors_error, cluster.parquet),
+        *(networks.new_classes, networks.image_folder),
         *(faces.face_pairs, faces.face_door),
         *(search.search_accuracy, search.search_strings, search.search_few_pairs),
         *(search.search_speed, search.search_large, search.text_embedding),

@@ -66,6 +66,8 @@ def test_rows_of_a_table_and_ragged_lists_are_signals_of_one_channel():
     expected = quick().fit_transform(X[..., :1], Y)
     for samples in (X[..., 0], pd.DataFrame(X[..., 0]), X[..., 0].tolist()):
         assert_array_equal(quick("signal").fit_transform(samples, Y), expected)
+    with pytest.raises(ValueError, match="goes in a list"):
+        quick().fit(X[..., :1], Y).transform(X[0, :, :1])
     ragged = [signal[: 30 + row] for row, signal in enumerate(X)]
     assert quick().fit_transform(ragged, Y).shape == (12, 8)
     with pytest.raises(ValueError, match="different lengths"):

@@ -123,6 +123,15 @@ def test_validation_data_stops_a_fit_at_its_best_epoch():
         watched.fit(X, Y, X_val=NEW_X[:, :3], y_val=NEW_Y)
 
 
+@pytest.mark.parametrize(("tolerance", "kept"), [("auto", 2), (0.15, 4)])
+def test_the_last_epoch_within_the_tolerance_is_kept(tolerance, kept):
+    scores = [0.5, 0.9, 0.6, 0.8, 0.7]
+    model = quick(max_epochs=9, early_stopping=True, n_iter_no_change=3, score_tolerance=tolerance)
+    model.callbacks = lambda _, entry: entry.update(validation_score=scores[entry["epoch"] - 1])
+    assert model.fit(X, Y).n_iter_ == 5
+    assert (model.best_epoch_, model.best_validation_score_) == (kept, scores[kept - 1])
+
+
 def test_a_callback_stops_a_fit_and_changes_nothing_else():
     def look(model, entry):
         model.transform(IMAGES[:3])

@@ -32,6 +32,11 @@ def ours(pretrained: str | None = None, threads: int | None = None, **options: A
     return fit
 
 
+def on_folder() -> Fit:
+    model = metriclearn.Siamese(max_epochs=1, width=16, random_state=0)
+    return lambda problem: {"steps": model.fit(problem["folder"]).n_steps_}
+
+
 def _image_network(X: np.ndarray) -> tuple[nn.Module, Any]:
     """Four blocks of convolution, batch norm, pooling and ReLU, with small shifts."""
     layers: list[nn.Module] = []

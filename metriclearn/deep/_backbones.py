@@ -133,8 +133,12 @@ class ImageModel(NamedTuple):
 
     @classmethod
     def load(cls, name_or_folder: str) -> Self:
-        model = require("transformers", "pretrained").AutoModel.from_pretrained(
-            name_or_folder, trust_remote_code=False, dtype=torch.float32
+        transformers = require("transformers", "pretrained")
+        config = transformers.AutoConfig.from_pretrained(name_or_folder, trust_remote_code=False)
+        # timm saves the size of a classifier, which transformers also passes, to leave it out.
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)
+        model = transformers.AutoModel.from_pretrained(
+            name_or_folder, config=config, trust_remote_code=False, dtype=torch.float32
         )
         return cls(load_image_processor(name_or_folder), Backbone(model).eval())
 

@@ -38,7 +38,7 @@ class BaseSiamese(SiameseParameters):
         *("best_epoch_?", "augment_?", "input_noise_?", "margin_?", "n_per_class_?"),
         *("optimizer_?", "learning_rate_?", "weight_decay_?", "scheduler_?", "max_epochs_?"),
         *("early_stopping_?", "validation_split_?", "scoring_?", "refit_?"),
-        *("device_?", "precision_?"),
+        *("score_tolerance_?", "device_?", "precision_?"),
     )
     _transient = (
         *("network_", "network_type_", "width_", "image_size_", "pixel_range_", "mirror_"),

@@ -83,6 +83,7 @@ class SiameseParameters(MetricLearner):
     validation_split: str = "auto"
     scoring: str = "auto"
     n_iter_no_change: int = 10
+    score_tolerance: float | str = "auto"
     refit: bool | str = "auto"
     callbacks: Any = None
     warm_start: bool = False
@@ -117,8 +118,9 @@ class SiameseParameters(MetricLearner):
                 )
         for name in ("classification_weight", "backbone_lr_factor", "cache_size"):
             check_number(name, getattr(self, name), allow_low=True)
-        if self.input_noise != "auto":
-            check_number("input_noise, unless 'auto',", self.input_noise, allow_low=True)
+        for name in ("input_noise", "score_tolerance"):
+            if getattr(self, name) != "auto":
+                check_number(f"{name}, unless 'auto',", getattr(self, name), allow_low=True)
         check_number("validation_fraction", self.validation_fraction, high=1)
         if self.matryoshka_dims is not None and np.ndim(self.matryoshka_dims) != 1:
             raise ValueError(f"matryoshka_dims must list lengths, not {self.matryoshka_dims!r}.")

@@ -119,8 +119,10 @@ class CrossDomainSiamese(BaseSiamese):
         As for :class:`~metriclearn.Siamese`.
     optimizer_, learning_rate_, weight_decay_, scheduler_, max_epochs_, device_, precision_ : object
         What the parameters of the optimisation came to.
-    margin_, n_per_class_, early_stopping_, validation_split_, scoring_, refit_ : object
-        What the parameters of the loss, the batches and the validation came to.
+    margin_, n_per_class_ : object
+        What the parameters of the loss and the batches came to.
+    early_stopping_, validation_split_, scoring_, score_tolerance_, refit_ : object
+        What the parameters of the validation came to.
 
     References
     ----------

@@ -126,6 +126,9 @@ class Siamese(BaseSiamese):
         one. With "map_at_r", held-out classes are searched for among the trained ones.
     n_iter_no_change : int, default=10
         The number of epochs without improvement after which early stopping ends the fit.
+    score_tolerance : float or "auto", default="auto"
+        Early stopping keeps the last epoch that scores within this much of the highest score.
+        "auto" is 0.005 for a head on a frozen network, and otherwise 0.
     refit : bool or "auto", default="auto"
         Whether to train again with the held-out data, for the best number of epochs. "auto" does
         so for a head on a frozen network.
@@ -181,8 +184,10 @@ class Siamese(BaseSiamese):
         What the parameters of the network and its input came to, or None where they do not apply.
     optimizer_, learning_rate_, weight_decay_, scheduler_, max_epochs_, device_, precision_ : object
         What the parameters of the optimisation came to.
-    margin_, n_per_class_, early_stopping_, validation_split_, scoring_, refit_ : object
-        What the parameters of the loss, the batches and the validation came to.
+    margin_, n_per_class_ : object
+        What the parameters of the loss and the batches came to.
+    early_stopping_, validation_split_, scoring_, score_tolerance_, refit_ : object
+        What the parameters of the validation came to.
     n_features_in_ : int
         The number of columns, if X was a table.
     feature_names_in_ : ndarray of str

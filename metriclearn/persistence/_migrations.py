@@ -40,7 +40,7 @@ ADDED_IN_2: dict[str, Fields] = {
     "BaseSiamese": {
         **dict.fromkeys(["checkpoint", "callbacks", "matryoshka_dims", "pixel_range"]),
         **dict.fromkeys(["input_noise", "mirror", "optimizer", "scheduler", "precision"], "auto"),
-        **dict.fromkeys(["validation_split", "scoring", "refit"], "auto"),
+        **dict.fromkeys(["validation_split", "scoring", "score_tolerance", "refit"], "auto"),
         **{"weight_decay": None, "backbone_lr_factor": 0.03, "scheduler_interval": "epoch"},
         **{"checkpoint_every": 500, "n_workers": 0, "cache_size": 100},
     },

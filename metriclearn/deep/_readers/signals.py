@@ -41,6 +41,8 @@ def _signal(samples: Any, row: Any) -> Array:
             "A signal must be numbers of shape (time,) or (time, channels), but row "
             f"{row} is {values.dtype} of shape {values.shape}."
         )
+    if values.shape == (1,):
+        raise ValueError(f"Row {row} is one number. A single signal goes in a list.")
     check_finite(values[None], row[None])
     return values.reshape(len(values), -1).astype(np.float64)
 

@@ -56,25 +56,30 @@ def digest_of(data: list[Any]) -> str:
     return digest.hexdigest()
 
 
-def describe(value: Any, depth: int = 6) -> str:
+def describe(value: Any, is_inner: bool = False) -> str:
     """Describe a parameter by its type and plain settings, alike in every run of a program."""
     if isinstance(value, str | Real | None):
         return str(value)
-    if isinstance(value, list | tuple):
-        return f"({', '.join(describe(item, depth) for item in value)})"
+    if isinstance(value, np.ndarray) and not is_inner:
+        return describe(value.tolist())
+    if isinstance(value, list | tuple | range):
+        return f"({', '.join(describe(item, is_inner) for item in value)})"
     if isinstance(value, dict):
-        return describe(sorted(value.items(), key=lambda item: str(item[0])), depth)
+        return describe(sorted(value.items(), key=lambda item: str(item[0])), is_inner)
     if isinstance(value, partial):
-        return describe([value.func, value.args, value.keywords], depth)
+        return describe([value.func, value.args, value.keywords], is_inner)
     name = getattr(value, "__qualname__", type(value).__qualname__)
-    if depth == 0 or isinstance(value, type | torch.Tensor):
+    # An object's other attributes may lead anywhere, as a logger does.
+    if isinstance(value, type) or (is_inner and not isinstance(value, torch.nn.Module)):
         return name
     if code := getattr(value, "__code__", None):
         numbers = [constant for constant in code.co_consts if isinstance(constant, Real)]
-        return name + describe([code.co_names, numbers, value.__defaults__], depth - 1)
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        plain = [item for item in captured if isinstance(item, str | Real)]
+        return name + describe([code.co_names, numbers, value.__defaults__, plain], True)
     settings = getattr(value, "__dict__", {}).items()
     kept = {key: item for key, item in settings if not re.match("_(?!modules)|training$", key)}
-    return name + describe(kept, depth - 1)
+    return name + describe(kept, True)
 
 
 def _upgrade_from_1(saved: dict[str, Any]) -> None:
@@ -84,7 +89,7 @@ def _upgrade_from_1(saved: dict[str, Any]) -> None:
         parameters["augment__rotate90"] = parameters.pop("augment__turn")
     best = {name: state.pop(f"best_{name}") for name in ("score", "epoch", "weights")}
     saved["augmentation"] = best["augmentation"] = state.pop("flip_and_turn")
-    saved["best"] = best | {"improved_at": best["epoch"]}
+    saved["best"] = best | {"improved_at": best["epoch"], "highest": best["score"]}
     saved.update(format=FORMAT, state=state, hard_negatives=saved.pop("rivals"))
 
 

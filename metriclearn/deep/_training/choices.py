@@ -16,6 +16,8 @@ from metriclearn.deep.pretrained import Pretrained
 # A head that stops early moves slowly, so that an epoch does not step past the best weights.
 # Its rate is this over the root of its number of inputs, which turns each row by 1% at most.
 HEAD_STEP = 0.01
+# A few held-out classes cannot tell closer scores apart, and trained ones gain from more steps.
+HEAD_TOLERANCE = 0.005
 # The attribute in which each network keeps the strength of its input noise.
 _NOISE = {MLP: "noise", SignalNetwork: "noise", TextNetwork: "dropout", SequenceNetwork: "masking"}
 
@@ -27,6 +29,7 @@ class Stopping(NamedTuple):
     hold_out: HoldOut
     refits: bool
     from_start: bool  # whether the untrained weights compete
+    tolerance: float
 
 
 def trains_only_a_head(model: Any) -> bool:
@@ -59,7 +62,9 @@ def choose_stopping(
         scoring = "map_at_r" if guards else "auc"
     refits = holds_out and (is_new_head if model.refit == "auto" else bool(model.refit))
     hold_out = HoldOut(model.validation_fraction * holds_out, split, scoring)
-    return Stopping(is_early, hold_out, refits, is_early and is_new_head)
+    tolerance = model.score_tolerance
+    tolerance = HEAD_TOLERANCE * is_new_head if tolerance == "auto" else float(tolerance)
+    return Stopping(is_early, hold_out, refits, is_early and is_new_head, tolerance)
 
 
 def choose_optimisation(

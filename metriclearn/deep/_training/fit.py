@@ -100,7 +100,8 @@ class Fit:
         is_head = choices.trains_only_a_head(model)
         self._is_gentle = is_head and (self._stopping.is_early or is_partial)
         settings = model.get_params() | {"early_stopping": self._stopping.is_early}
-        self._parameters = {k: describe(v) for k, v in settings.items() if k not in _INCIDENTAL}
+        compared = _OF_OPTIMISER if self._path is None else settings.keys() - set(_INCIDENTAL)
+        self._parameters = {name: describe(settings[name]) for name in compared}
         self._saved = saved = self._group.broadcast(read_checkpoint(self._path))
         seed = saved["seed"] if saved else int(make_generator(model.random_state).integers(2**63))
         self._seed = self._group.broadcast(seed)
@@ -224,6 +225,7 @@ class Fit:
         if model._callbacks():
             model._store(towers, trainer.criterion.loss)
             trainer.end_epoch = self._call_back
+        trainer.best.tolerance = self._stopping.tolerance
         if self._stopping.from_start:
             trainer.score_start()
         if self._path is not None:
@@ -310,6 +312,7 @@ class Fit:
             early_stopping_=stopping.is_early,
             validation_split_=split,
             scoring_=stopping.hold_out.scoring if is_scored else None,
+            score_tolerance_=stopping.tolerance,
             refit_=stopping.refits,
             device_=str(self._group.device),
             precision_=config.precision,

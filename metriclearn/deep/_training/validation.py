@@ -109,8 +109,10 @@ def rows_to_hold_out(
 
 @dataclass
 class BestEpoch:
-    """This record keeps the weights that have scored best so far, or the last of those that tie."""
+    """This record keeps the last weights that scored within ``tolerance`` of the highest score."""
 
+    tolerance: float = 0.0
+    highest: float = -np.inf
     score: float = -np.inf
     epoch: int = 0
     improved_at: int = 0
@@ -118,8 +120,8 @@ class BestEpoch:
     augmentation: Any = None  # the outcome of its "auto" options, as these weights knew it
 
     def update(self, score: float, epoch: int, model: nn.Module, augmentation: Any) -> None:
-        if score > self.score:
-            self.improved_at = epoch
-        if score >= self.score:
+        if score > self.highest:
+            self.highest, self.improved_at = score, epoch
+        if score >= self.highest - self.tolerance:
             self.score, self.epoch, self.augmentation = score, epoch, augmentation
             self.weights = copy.deepcopy(model.state_dict())
