@@ -25,6 +25,7 @@ PEERS = {
     "Tuned k-NN": models.knn,
     "LMNN, k-NN": models.lmnn_knn,
 }
+TOO_SLOW = {(models.catboost, "leaves")}
 
 Problem = dict[str, Any]
 
@@ -49,7 +50,7 @@ def peer_answers(model: Any, problem: Problem) -> np.ndarray:
     return model(problem["X"], problem["y"], problem["X_test"])
 
 
-def squared_errors(answers: np.ndarray, problem: Problem) -> np.ndarray:
+def squared_errors(answers: np.ndarray | float, problem: Problem) -> np.ndarray:
     misses = answers - models.as_numbers(problem["y_test"], problem["y"])
     return (misses**2).reshape(len(misses), -1).sum(axis=1)
 
@@ -68,7 +69,8 @@ def shape(problem: Problem) -> str:
 def _with_errors(samples: np.ndarray, digits: int) -> list[str]:
     # Quartiles withstand the resamples that miss all of a model's few mistakes.
     errors = iqr(samples[1:], axis=0, scale="normal")
-    return [f"{a:.{digits}f} ± {b:.{digits}f}" for a, b in zip(samples[0], errors, strict=True)]
+    cells = [f"{a:.{digits}f} ± {b:.{digits}f}" for a, b in zip(samples[0], errors, strict=True)]
+    return ["not run" if "nan" in cell else cell for cell in cells]
 
 
 def table_errors(data: DataSets) -> str:
@@ -76,7 +78,10 @@ def table_errors(data: DataSets) -> str:
     rows, ratios, generator = [], {}, np.random.default_rng(0)
     for name, outcome in zip(TABLES, _ours_on_tables(data), strict=True):
         problem = split(*data.table(name))
-        others = [peer_answers(model, problem) for model in (*PEERS.values(), models.boosting)]
+        others = [
+            np.nan if (model, name) in TOO_SLOW else peer_answers(model, problem)
+            for model in (*PEERS.values(), models.boosting)
+        ]
         squares = np.array([squared_errors(a, problem) for a in (outcome["answers"], *others)])
         n_rows = squares.shape[1]
         counts = generator.multinomial(n_rows, np.full(n_rows, 1 / n_rows), size=200)
