@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from joblib import wrap_non_picklable_objects
 from torch.utils.data import DataLoader, Dataset
@@ -39,14 +40,18 @@ def data_loader(load: Callable[[Any], Any], keys: Iterable[Any], n_workers: int)
 
 def cached(loader: BatchLoader, n_bytes: float) -> BatchLoader:
     """Keep the first rows that a loader of equal tensors gives, up to ``n_bytes`` of them."""
-    kept: dict[int, torch.Tensor] = {}
+    first = loader.take(np.zeros(1, np.intp))
+    capacity = min(loader.n_rows, int(n_bytes // first.nbytes))
+    # One block, because small tensors among a step's large ones would fragment the heap.
+    kept = first.new_empty(capacity, *first.shape[1:])
+    places: dict[int, int] = {}
 
     def take(rows: Array) -> torch.Tensor:
-        missing = rows[[row not in kept for row in rows]]
+        missing = np.unique(rows[[row not in places for row in rows]])
         fresh = dict(zip(missing, loader.take(missing), strict=True)) if len(missing) else {}
-        for row, sample in fresh.items():
-            if (len(kept) + 1) * sample.nbytes <= n_bytes:
-                kept[row] = sample.clone()  # a view would keep its whole batch
-        return torch.stack([fresh[row] if row in fresh else kept[row] for row in rows])
+        for row in missing[: capacity - len(places)]:
+            places[row] = len(places)
+            kept[places[row]] = fresh[row]
+        return torch.stack([fresh[row] if row in fresh else kept[places[row]] for row in rows])
 
     return BatchLoader(loader.n_rows, take)
