@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_limits
 
 from metriclearn import LMNN, MMC
-from metriclearn._threads import start_workers
+from metriclearn._threads import _blas, start_workers
 from tests.support import (
     LEARNERS,
     assert_same_metric,
@@ -22,7 +22,8 @@ from tests.support import (
 
 
 def blas_threads():
-    return [entry["num_threads"] for entry in threadpool_info() if entry["user_api"] == "blas"]
+    """Those of the libraries that fits use. Other tests load more, such as faiss's own."""
+    return [entry["num_threads"] for entry in _blas().info()]
 
 
 @pytest.mark.parametrize("learner", LEARNERS)

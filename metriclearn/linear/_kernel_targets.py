@@ -1,5 +1,7 @@
 """Classes and numbers as the targets of a kernel machine."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
@@ -33,7 +35,7 @@ def read_numbers(y: ArrayLike | None, n_rows: int) -> Array:
 
 def read_classes(y: ArrayLike | None, n_rows: int) -> tuple[list[Array], Array]:
     """Return the classes of each output, and the rows' positions among them, a column each."""
-    labels = dense(y) if sparse.issparse(y) else unwrap(y)
+    labels: Any = dense(y) if sparse.issparse(y) else unwrap(y)
     if np.asarray(labels).ndim != 2 or np.asarray(labels).shape[1] < 2:
         outputs = [encode_labels(labels, n_rows)]
     else:

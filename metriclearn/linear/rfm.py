@@ -202,7 +202,7 @@ class RFM(LinearLearner):
         else:
             factor = np.vstack([np.diag(metric.scales), metric.directions.T])[:, scales > 0]
             basis = WorkingBasis(X, scales, Workers(), reduce=False)
-            self.components_ = basis.components(np.linalg.qr(factor, mode="r"), n_components)
+            self.components_ = basis.components(np.linalg.qr(factor).R, n_components)
         kernel = metric.kernel
         self.bandwidth_, self.exponent_ = kernel.bandwidth, kernel.exponent
         self.ridge_ = kernel.ridge

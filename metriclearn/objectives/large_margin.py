@@ -135,7 +135,7 @@ class LargeMargin:
         last = points[-1]
         if self.penalty.alpha or len(points) < 3 or len(last.factor) < len(last.gradient):
             return None
-        gradients = np.array([point.gradient for point in points], self.dtype)
+        gradients: Array = np.array([point.gradient for point in points], self.dtype)
         scaled = last.factor / np.linalg.norm(last.factor)
         residuals = (scaled.astype(self.dtype) @ gradients).reshape(len(points), -1)
         products = (residuals @ residuals.T).astype(np.float64)
