@@ -60,8 +60,8 @@ class Pretrained(MetricLearner):
 
     References
     ----------
-    .. [1] N. Reimers and I. Gurevych, "Sentence-BERT: sentence embeddings using Siamese
-       BERT-networks", EMNLP, 2019.
+    Reimers and Gurevych (2019). Sentence-BERT: sentence embeddings using Siamese BERT-networks.
+    EMNLP.
 
     Examples
     --------

@@ -73,7 +73,7 @@ class MetricClassifier(ClassifierMixin, MetricPredictor):
     validation_errors_ : dict
         The root mean squared error on held-out rows of each kind of matrix ("diagonal", "full")
         and each rule ("kernel", "knn") that was tried, in the probabilities.
-    feature_importances_ : ndarray of shape (n_features_in_,)
+    feature_importances_ : ndarray of shape (n_columns,)
         Each original column's share of the mean squared change in the rule's output when that
         column is shuffled, on a sample of the training rows.
     n_outputs_ : int
