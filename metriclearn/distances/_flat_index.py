@@ -116,6 +116,12 @@ class FlatIndex:
         return matches
 
 
+def flat_index_for(references: Array, squared_radius: float, n_leading: int | None) -> FlatIndex:
+    """Build the index in float32, or in float64 if rounding would blur that radius."""
+    index = FlatIndex(references, n_leading)
+    return index if index.resolves(squared_radius) else FlatIndex(references, n_leading, np.float64)
+
+
 def cheapest_bound(points: Array, radii: Array, skipped: Array) -> int:
     """Estimate the ``n_leading`` that searches these points fastest, from a sample of pairs.
 

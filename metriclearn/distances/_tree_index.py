@@ -9,7 +9,7 @@ from metriclearn._kernels.search import LANES
 from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
-from metriclearn.distances._flat_index import FlatIndex, Matches, read_only
+from metriclearn.distances._flat_index import FlatIndex, Matches, flat_index_for, read_only
 
 # Boxes bound only this many columns, since the others would rule out too little for their cost.
 BOXED_COLUMNS = 24
@@ -160,10 +160,8 @@ def fastest_index(
     breaks: Array = NO_BREAKS,
 ) -> FlatIndex | TreeIndex:
     """Build the index that answers so many queries soonest. All find the same matches."""
-    index: FlatIndex | TreeIndex
     if repays_tree(n_queries, *references[:, :n_leading].shape):
         index = TreeIndex(references, n_leading, breaks)
         if index.resolves(squared_radius):
             return index
-    index = FlatIndex(references, n_leading)
-    return index if index.resolves(squared_radius) else FlatIndex(references, n_leading, np.float64)
+    return flat_index_for(references, squared_radius, n_leading)

@@ -12,7 +12,7 @@ from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples
 from metriclearn.backends.partitions import Partition, Partitions
 from metriclearn.constraints._anchors import stratified_counts
-from metriclearn.distances._flat_index import FlatIndex, cheapest_bound
+from metriclearn.distances._flat_index import cheapest_bound, flat_index_for
 from metriclearn.distances._neighbors import nearest_first, search_neighbors
 from metriclearn.distances._pair_list import starts_of
 
@@ -162,9 +162,7 @@ def impostors_in(question: Question, part: Partition, given: tuple[Array, int]) 
     own_class = np.searchsorted(part.codes[others], question.codes[:, None] + [0, 1])
     radii = farthest * (1 + SLACK)
     n_leading = _cheapest_bound(question.points, points, radii, own_class)
-    index = FlatIndex(points, n_leading)
-    if not index.resolves(float(radii.mean())):
-        index = FlatIndex(points, n_leading, np.float64)
+    index = flat_index_for(points, float(radii.mean()), n_leading)
 
     waiting, capacity = np.arange(len(radii)), question.most_per_anchor or 128
     while len(waiting):
