@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from metriclearn import constraints, distances, metrics
 from metriclearn.export import export_onnx
+from metriclearn.gallery import Gallery
 from metriclearn.linear import (
     ITML,
     LFDA,
@@ -25,14 +26,15 @@ from metriclearn.linear import (
 from metriclearn.persistence import load, save
 from metriclearn.retrieval import RetrievalAdapter
 from metriclearn.tables import MetricClassifier, MetricRegressor, TableEncoder
-from metriclearn.verification.gallery import Gallery
-from metriclearn.verification.pair_classifier import PairClassifier
+from metriclearn.verification import PairClassifier
 
 if TYPE_CHECKING:
     from metriclearn._images import list_images as list_images
-    from metriclearn.deep import CrossDomainSiamese as CrossDomainSiamese
-    from metriclearn.deep import Pretrained as Pretrained
-    from metriclearn.deep import Siamese as Siamese
+    from metriclearn.deep import (
+        CrossDomainSiamese as CrossDomainSiamese,
+        Pretrained as Pretrained,
+        Siamese as Siamese,
+    )
     from metriclearn.faces import FaceEncoder as FaceEncoder
 
 __version__ = "0.2.0"

@@ -1,4 +1,4 @@
-"""Record what a release saves and what its public signatures are, for later code to honour.
+"""Record what a release saves, for later code to honour.
 
 With the release on PYTHONPATH, run ``python tests/released.py tests/fixtures/release_<version>``.
 """
@@ -8,7 +8,6 @@ import json
 import sys
 import tempfile
 from contextlib import chdir
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +20,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import metriclearn as ml
-
-PUBLIC_MODULES = [
-    *("", ".distances", ".constraints", ".metrics", ".plot", ".compat", ".linear", ".deep"),
-    *(".deep.losses", ".deep.miners", ".deep.networks", ".deep.samplers", ".tables"),
-]
 
 
 def noise(*shape):
@@ -105,7 +99,7 @@ def deep_models(folder):
         return model.fit(SAMPLES[samples], Y), samples
 
     shared = {"n_components": 11, "width": 24, "max_epochs": 3, "batch_size": 20, "random_state": 5}
-    augment = ml.deep.Augmentation(shift=0.1, rotation=3.0, flip=True, turn=False)
+    augment = ml.deep.Augmentation(shift=0.1, rotation=3.0, flip=True, rotate90=False)
     towers = ml.CrossDomainSiamese("mlp", network_b="cnn", shared=False, **shared | {"width": 12})
     twins = ml.CrossDomainSiamese(aligned=True, **shared | {"width": 10})
     return {
@@ -165,8 +159,8 @@ def outputs_of(model, first=None, second=None):
         found["ids"], found["distances"] = model.search(samples, 7)
     if second:
         found["second domain"] = model.transform(SAMPLES[second][:8], "b")
-    if hasattr(model, "score_encodings"):
-        found["head"] = model.score_encodings(found["transform"], found["transform"][:1])
+    if hasattr(model, "score_embeddings"):
+        found["head"] = model.score_embeddings(found["transform"], found["transform"][:1])
     return {name: np.asarray(values).tolist() for name, values in found.items()}
 
 
@@ -180,37 +174,6 @@ def parameters_of(value):
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def signature_of(function):
-    """Each parameter as "name" or "name=default", with Python's own markers such as "*"."""
-    plain = [
-        parameter.replace(annotation=parameter.empty)
-        for parameter in inspect.signature(function).parameters.values()
-    ]
-    return str(inspect.Signature(plain))
-
-
-def public_signatures():
-    found = {}
-    for module in (import_module(f"metriclearn{suffix}") for suffix in PUBLIC_MODULES):
-        own = [
-            name
-            for name, value in vars(module).items()
-            if getattr(value, "__module__", None) == module.__name__ and name[0] != "_"
-        ]
-        names = getattr(module, "__all__", own)
-        names = [*names, "CrossDomainSiamese", "Pretrained", "Siamese"] if module is ml else names
-        for name in names:
-            value, path = getattr(module, name), f"{module.__name__}:{name}"
-            found[path] = signature_of(value) if callable(value) else None
-            for base in getattr(value, "__mro__", ()):
-                for member in vars(base) if base.__module__.startswith("metriclearn") else ():
-                    if member[0] != "_" or member in ("__call__", "__iter__", "__len__"):
-                        method = getattr(value, member, None)
-                        is_method = inspect.isroutine(method)
-                        found[f"{path}.{member}"] = signature_of(method) if is_method else None
-    return found
-
-
 def write(folder):
     folder.mkdir(exist_ok=True)
     torch.manual_seed(0)
@@ -222,7 +185,6 @@ def write(folder):
         ml.save(model, folder / f"{name}.mlearn")
         record = {"parameters": parameters_of(model), "outputs": outputs_of(model, *samples)}
         (folder / f"{name}.json").write_text(json.dumps({"samples": samples, **record}) + "\n")
-    (folder / "signatures.json").write_text(json.dumps(public_signatures(), indent=0) + "\n")
 
 
 if __name__ == "__main__":

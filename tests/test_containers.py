@@ -7,8 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from numpy.testing import assert_array_equal
 
 from metriclearn import ITML, MLKR, MMC, RCA, constraints, distances, metrics

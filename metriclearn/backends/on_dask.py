@@ -13,8 +13,7 @@ from numpy.typing import DTypeLike
 from metriclearn._threads import Workers, start_workers
 from metriclearn._typing import Array, Samples
 from metriclearn.backends._moved import MovedHinge
-from metriclearn.distances._pair_list import PairList
-from metriclearn.distances._points import make_points
+from metriclearn.distances import PairList, make_points
 from metriclearn.objectives.hinge import HingeSums
 from metriclearn.objectives.impostor_hinge import ImpostorHinge
 

@@ -18,9 +18,7 @@ from metriclearn._validation import (
     read_labels,
 )
 from metriclearn.compat._adapter import DEPRECATED
-from metriclearn.constraints import pairs_from_labels
-from metriclearn.constraints._classes import group_by_class
-from metriclearn.constraints._nearest import nearest_triplets
+from metriclearn.constraints import group_by_class, nearest_triplets, pairs_from_labels
 
 
 def wrap_pairs(X: ArrayLike, constraints: Any) -> tuple[Array, Array]:

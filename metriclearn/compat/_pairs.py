@@ -18,7 +18,7 @@ from metriclearn._validation import (
 from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.compat._adapter import DEPRECATED, Adapter, Transformer, fitting
 from metriclearn.compat._constraints import default_constraints, wrap_pairs
-from metriclearn.metrics._verification import OperatingPoints
+from metriclearn.metrics import OperatingPoints
 
 # Stands in for an infinite gamma, which makes ITML's bounds hard.
 HARD_GAMMA = 1e4

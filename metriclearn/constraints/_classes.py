@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from metriclearn._linalg import content_keys
 from metriclearn._typing import Array, Samples
-from metriclearn.distances._pair_list import starts_of
+from metriclearn.distances import starts_of
 
 
 class ClassRanges(NamedTuple):

@@ -11,9 +11,7 @@ from metriclearn._threads import Workers, row_blocks, start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_number
 from metriclearn.constraints._targets import find_targets, grouped_rows
-from metriclearn.distances._pair_list import PairList, starts_of
-from metriclearn.distances._scatter import pair_lengths
-from metriclearn.distances._tree_index import TreeIndex, fastest_index
+from metriclearn.distances import PairList, TreeIndex, fastest_index, pair_lengths, starts_of
 
 # In many dimensions a box lies much nearer than its rows do. Boxes beyond this share of the squared
 # radius are half of the work, and hold a few impostors in a hundred.

@@ -6,7 +6,7 @@ from metriclearn._threads import Workers
 from metriclearn._typing import Array, Samples
 from metriclearn.constraints._classes import ClassRanges
 from metriclearn.constraints._targets import find_targets
-from metriclearn.distances._neighbors import own_rows, search_neighbors
+from metriclearn.distances import own_rows, search_neighbors
 
 
 def _as_pairs(anchors: Array, found: tuple[Array, Array]) -> Array:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, encode_labels, make_generator
 from metriclearn.constraints._classes import ClassRanges, group_by_class
-from metriclearn.distances._pair_list import starts_of
+from metriclearn.distances import starts_of
 
 NO_TWO_ALIKE = "Every class has only one sample, so no two rows are known to be similar."
 

@@ -10,9 +10,7 @@ from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_count, encode_labels
 from metriclearn.constraints._classes import ClassRanges, group_by_class
 from metriclearn.constraints._sampling import NO_TWO_ALIKE
-from metriclearn.distances._inputs import check_operands
-from metriclearn.distances._neighbors import own_rows, search_neighbors
-from metriclearn.distances._pair_list import PairList, starts_of
+from metriclearn.distances import PairList, check_operands, own_rows, search_neighbors, starts_of
 
 # A class with more rows than this has enough blocks to occupy the threads by itself.
 _LARGE_CLASS = 2048

@@ -161,8 +161,6 @@ class BaseSiamese(SiameseParameters):
             ]
         return torch.cat(scores).numpy()
 
-    score_encodings = score_embeddings  # the released name
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True

@@ -8,7 +8,6 @@ from sklearn.base import BaseEstimator
 from torch import Tensor
 from torch.nn import functional
 
-from metriclearn._aliases import attribute_alias, keyword_aliases
 from metriclearn._validation import check_flag_or_auto, check_number
 from metriclearn.base import estimator_parameters
 
@@ -72,17 +71,12 @@ class Augmentation(BaseEstimator):
     rotate90: bool | str = "auto"
     class_warp: float = 0.0
 
-    # The released name of rotate90 also works as an attribute and in a grid search.
-    turn = attribute_alias("rotate90")
-    set_params = keyword_aliases(turn="rotate90")(BaseEstimator.set_params)
-
     def _check_parameters(self) -> None:
         for name in ("shift", "rotation", "scale", "shear", "lighting", "class_warp"):
             check_number(name, getattr(self, name), allow_low=True)
         check_flag_or_auto("flip", self.flip)
         check_flag_or_auto("rotate90", self.rotate90)
 
-    @keyword_aliases(pictures="images")
     def __call__(self, images: Tensor) -> Tensor:
         self._check_parameters()
         if self.rotate90 != "auto" and self.rotate90:
@@ -110,6 +104,3 @@ class Augmentation(BaseEstimator):
         grid = fields[:, :2].permute(0, 2, 3, 1)
         moved = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
         return moved * fields[:, 2:].exp()
-
-
-Augmentation.__init__ = keyword_aliases(turn="rotate90")(Augmentation.__init__)  # type: ignore[method-assign]

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from metriclearn._aliases import keyword_aliases
 from metriclearn._validation import check_number, check_option
 from metriclearn.deep._precision import full_precision
 from metriclearn.deep.miners import (
@@ -64,7 +63,6 @@ class Loss(nn.Module):
         """
         return (u - v).square().sum(dim=-1)
 
-    @keyword_aliases(encodings="embeddings")
     @full_precision
     def compare_all(self, embeddings: Tensor) -> Tensor:
         """Compare every row with every row, by the measure of ``compare``.
@@ -100,7 +98,6 @@ class Loss(nn.Module):
         """
         raise NotImplementedError
 
-    @keyword_aliases(encodings="embeddings")
     @full_precision
     def forward(self, embeddings: Tensor, labels: Any) -> Tensor:
         """Compute the loss of a labelled batch.
@@ -252,7 +249,6 @@ class _CosineSimilarityLoss(Loss):
     def compare(self, u: Tensor, v: Tensor) -> Tensor:
         return (functional.normalize(u, dim=-1) * functional.normalize(v, dim=-1)).sum(dim=-1)
 
-    @keyword_aliases(encodings="embeddings")
     @full_precision
     def compare_all(self, embeddings: Tensor) -> Tensor:
         directions = functional.normalize(embeddings, dim=1)
@@ -422,7 +418,6 @@ class VerificationLoss(Loss):
         features = (u - v).abs() if self.kind == "logistic" else (u - v).square() / (u + v + 1e-9)
         return features @ self.weight.to(features.dtype) + self.bias
 
-    @keyword_aliases(encodings="embeddings")
     @full_precision
     def compare_all(self, embeddings: Tensor) -> Tensor:
         # Small blocks of one triangle stay in the cache.
@@ -475,7 +470,6 @@ class ClassificationLoss(nn.Module):
         self.directions = nn.Parameter(0.02 * torch.randn(n_classes, n_components))
         self.scale = scale
 
-    @keyword_aliases(encodings="embeddings")
     @full_precision
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """Compute the loss of a labelled batch.

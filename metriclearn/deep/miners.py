@@ -7,21 +7,18 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from metriclearn._aliases import keyword_aliases
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, check_option, encode_labels, read_labels
-from metriclearn.constraints._classes import group_by_class
+from metriclearn.constraints import group_by_class
 from metriclearn.deep._precision import full_precision
-from metriclearn.distances._inputs import check_operands
-from metriclearn.distances._neighbors import search_neighbors
+from metriclearn.distances import check_operands, search_neighbors
 
 MINING = ("all", "semi-hard", "hard")
 # Up to this many positives for an anchor, a pass over the table for each beats a binary search.
 FEW_POSITIVES = 12
 
 
-@keyword_aliases(encodings="embeddings")
 @full_precision
 def squared_distances(embeddings: Tensor) -> Tensor:
     """Compute the squared distance between every two rows.
@@ -83,7 +80,6 @@ def _hardest(distances: Tensor, positive: Tensor, negative: Tensor) -> tuple[Ten
 
 
 @torch.no_grad()
-@keyword_aliases(encodings="embeddings")
 @full_precision
 def mine_triplets(
     embeddings: Tensor, labels: Any, mining: str = "semi-hard", margin: float = 0.2
@@ -197,7 +193,6 @@ def count_triplets(
     return counts.scatter_add_(1, columns.flip(1), as_positive), as_positive.sum()
 
 
-@keyword_aliases(encodings="embeddings")
 def closest_dissimilar(
     embeddings: ArrayLike, labels: ArrayLike, n_neighbors: int = 8, *, n_jobs: int | None = None
 ) -> Array:

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from metriclearn._aliases import attribute_alias
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, encode_labels, make_generator
-from metriclearn.constraints._classes import group_by_class
-from metriclearn.constraints._sampling import NO_TWO_ALIKE
+from metriclearn.constraints import NO_TWO_ALIKE, group_by_class
 
 
 class BalancedBatchSampler:
@@ -47,8 +45,6 @@ class BalancedBatchSampler:
     >>> [len(rows) for rows in sampler]
     [8, 8]
     """
-
-    rivals = attribute_alias("hard_negatives")
 
     def __init__(
         self,

@@ -17,16 +17,14 @@ from sklearn.preprocessing import (
 )
 from sklearn.utils.validation import check_is_fitted
 
+from metriclearn._models import steps_of
 from metriclearn._optional import require
 from metriclearn._typing import Array
 from metriclearn._validation import check_option
 from metriclearn.base import LinearLearner, MetricLearner
 from metriclearn.export._graph import OPSET, Graph
-from metriclearn.retrieval import RetrievalAdapter
-from metriclearn.retrieval._maps import project
-from metriclearn.tables import TableEncoder
-from metriclearn.tables._base import MetricPredictor
-from metriclearn.verification._models import steps_of
+from metriclearn.retrieval import RetrievalAdapter, project
+from metriclearn.tables import MetricPredictor, TableEncoder
 
 Scaler = StandardScaler | RobustScaler | MinMaxScaler | MaxAbsScaler
 _CONVERTED_HERE = MetricLearner | Scaler | ColumnTransformer | FeatureUnion | FunctionTransformer
@@ -216,7 +214,7 @@ class Converter:
 
     def _network(self, step: Any, X: str) -> str:
         require("onnxscript", "onnx")
-        from metriclearn.deep._onnx import export_tower
+        from metriclearn.deep.onnx_graph import export_tower
 
         tower = step._towers[int(self._domain == "b" and step._has_two_domains)]
         is_first = X == "X"

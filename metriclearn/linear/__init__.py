@@ -1,5 +1,7 @@
 """The learners of a linear map, one to a file."""
 
+from metriclearn.linear._pair_learner import PairLearner as PairLearner
+from metriclearn.linear._penalised_pairs import PenalisedPairs as PenalisedPairs
 from metriclearn.linear.covariance import Covariance
 from metriclearn.linear.itml import ITML
 from metriclearn.linear.lfda import LFDA

@@ -12,8 +12,7 @@ from metriclearn._progress import progress_bar
 from metriclearn._threads import Workers, start_workers
 from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_indices, check_weights, encode_labels
-from metriclearn.constraints._classes import ClassRanges, group_by_class, order_by_content
-from metriclearn.constraints._sampling import NO_TWO_ALIKE
+from metriclearn.constraints import NO_TWO_ALIKE, ClassRanges, group_by_class, order_by_content
 from metriclearn.linear._prior import Known, Prior, choose_prior
 from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 from metriclearn.solvers.solution import History

@@ -10,12 +10,10 @@ from metriclearn._linalg import principal_axes, psd_factor
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
 from metriclearn.backends import Backend
-from metriclearn.constraints._classes import ClassRanges
-from metriclearn.convex._clarabel import check_size
+from metriclearn.constraints import ClassRanges
+from metriclearn.convex import check_size
 from metriclearn.convex.large_margin import solve_large_margin
-from metriclearn.distances._pair_list import PairList
-from metriclearn.distances._points import Points, make_points
-from metriclearn.distances._scatter import differences
+from metriclearn.distances import PairList, Points, differences, make_points
 from metriclearn.linear._whitening import Whitening, null_space_groups, whiten
 from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.hinge import Hinge, ListedHinge

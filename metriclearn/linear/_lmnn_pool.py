@@ -9,8 +9,8 @@ import numpy as np
 from metriclearn._linalg import map_rows, squared_norms
 from metriclearn._typing import Array, Samples
 from metriclearn.backends.partitions import Partition, Partitions
-from metriclearn.constraints._classes import ClassRanges
-from metriclearn.distances._pair_list import PairList, starts_of
+from metriclearn.constraints import ClassRanges
+from metriclearn.distances import PairList, starts_of
 from metriclearn.linear._fit_context import ranking_tolerance
 from metriclearn.linear._lmnn_pass import FromLabels, PassSolver
 from metriclearn.linear._scans import (

@@ -10,11 +10,9 @@ from scipy import sparse
 from metriclearn._linalg import BLOCK_ENTRIES, dense, squared_norms
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
-from metriclearn.convex._clarabel import check_size
+from metriclearn.convex import check_size
 from metriclearn.convex.separation import solve_separation
-from metriclearn.distances._pair_list import PairList
-from metriclearn.distances._points import make_points
-from metriclearn.distances._scatter import differences
+from metriclearn.distances import PairList, differences, make_points
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import WeightedPairs
 from metriclearn.linear._prior import feature_variances

@@ -16,11 +16,17 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import IterativeLearner
-from metriclearn.constraints._classes import group_by_class, linked_groups, order_by_content
-from metriclearn.constraints._given import PairConstraints
-from metriclearn.constraints._nearest import nearest_pairs
-from metriclearn.constraints._sampling import default_count, sample_dissimilar, sample_pairs
-from metriclearn.distances._scatter import identical_rows
+from metriclearn.constraints import (
+    PairConstraints,
+    default_count,
+    group_by_class,
+    linked_groups,
+    nearest_pairs,
+    order_by_content,
+    sample_dissimilar,
+    sample_pairs,
+)
+from metriclearn.distances import identical_rows
 from metriclearn.linear._fit_context import (
     FitContext,
     in_class_order,

@@ -9,9 +9,7 @@ from scipy.linalg import null_space, solve_triangular
 
 from metriclearn._linalg import fix_signs, psd_factor
 from metriclearn._typing import Array
-from metriclearn.distances._pair_list import PairList
-from metriclearn.distances._points import make_points
-from metriclearn.distances._scatter import pair_lengths
+from metriclearn.distances import PairList, make_points, pair_lengths
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits
 from metriclearn.linear._prior import prior_factor

@@ -10,9 +10,8 @@ from metriclearn._linalg import cholesky, column_moments, dense
 from metriclearn._threads import Workers
 from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_option
-from metriclearn.constraints._classes import ClassRanges
-from metriclearn.distances._neighbors import own_rows, search_neighbors
-from metriclearn.distances._scatter import squared_differences
+from metriclearn.constraints import ClassRanges
+from metriclearn.distances import own_rows, search_neighbors, squared_differences
 from metriclearn.linear._working_basis import MOST_DIMENSIONS
 
 PRIORS = ("auto", "diagonal", "isotropic")

@@ -11,10 +11,14 @@ from metriclearn._linalg import column_moments, take_rows
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples
 from metriclearn.backends.partitions import Partition, Partitions
-from metriclearn.constraints._anchors import stratified_counts
-from metriclearn.distances._flat_index import cheapest_bound, flat_index_for
-from metriclearn.distances._neighbors import nearest_first, search_neighbors
-from metriclearn.distances._pair_list import starts_of
+from metriclearn.constraints import stratified_counts
+from metriclearn.distances import (
+    cheapest_bound,
+    flat_index_for,
+    nearest_first,
+    search_neighbors,
+    starts_of,
+)
 
 # A scan also offers the rows that lie this much beyond the margin, which may soon be impostors.
 SLACK = 0.05

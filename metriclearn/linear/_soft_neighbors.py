@@ -12,7 +12,7 @@ from metriclearn._linalg import principal_axes, take_rows
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, check_number, check_option, make_generator
 from metriclearn.base import IterativeLearner, estimator_parameters
-from metriclearn.constraints._anchors import stratified_rows
+from metriclearn.constraints import stratified_rows
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._working_basis import WorkingBasis

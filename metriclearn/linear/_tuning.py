@@ -15,8 +15,8 @@ from metriclearn._threads import Workers
 from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_indices, make_generator
 from metriclearn.base import IterativeLearner
-from metriclearn.constraints._classes import ClassRanges, group_by_class
-from metriclearn.distances._neighbors import search_neighbors
+from metriclearn.constraints import ClassRanges, group_by_class
+from metriclearn.distances import search_neighbors
 
 # Each neighbour's vote counts this much less than that of the next nearer one.
 N_VOTERS, VOTE_DECAY = 12, 0.8

@@ -8,8 +8,7 @@ from scipy import sparse
 from metriclearn._linalg import EPSILON, principal_axes, squared_norms
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
-from metriclearn.distances._neighbors import own_rows, search_neighbors
-from metriclearn.distances._scatter import Scatter
+from metriclearn.distances import Scatter, own_rows, search_neighbors
 from metriclearn.linear._working_basis import WorkingBasis
 
 # A direction counts as constant if its deviation is below this share of the largest. A bound may

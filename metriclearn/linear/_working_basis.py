@@ -8,7 +8,7 @@ from scipy import sparse
 from metriclearn._linalg import BLOCK_ENTRIES, EPSILON, dense, fix_signs, principal_axes
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples
-from metriclearn.distances._scatter import Scatter, differences, pair_scatter
+from metriclearn.distances import Scatter, differences, pair_scatter
 
 # Every iteration factorises a square matrix of this side.
 MOST_DIMENSIONS = 4096

@@ -10,7 +10,7 @@ from metriclearn._linalg import take_rows
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import check_flag, unchanged_on_error
 from metriclearn.base import LinearLearner, estimator_parameters
-from metriclearn.constraints._classes import order_by_content
+from metriclearn.constraints import order_by_content
 from metriclearn.linear._fit_context import open_context
 from metriclearn.linear._prior import feature_variances
 from metriclearn.linear._whitening import principal_whitener

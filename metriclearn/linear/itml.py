@@ -21,8 +21,7 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import estimator_parameters
-from metriclearn.constraints._classes import group_by_class
-from metriclearn.constraints._sampling import sample_dissimilar
+from metriclearn.constraints import group_by_class, sample_dissimilar
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._penalised_pairs import PenalisedPairs

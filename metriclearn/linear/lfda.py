@@ -11,9 +11,7 @@ from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_count, check_number, check_option, unchanged_on_error
 from metriclearn.base import LinearLearner, estimator_parameters
-from metriclearn.distances import pairwise_distances
-from metriclearn.distances._neighbors import own_rows, search_neighbors
-from metriclearn.distances._scatter import within_scatter
+from metriclearn.distances import own_rows, pairwise_distances, search_neighbors, within_scatter
 from metriclearn.linear._fit_context import in_class_order, open_context
 from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._whitening import ShrunkWhitener

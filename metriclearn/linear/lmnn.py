@@ -20,9 +20,8 @@ from metriclearn._validation import (
 from metriclearn.backends import BACKENDS, open_backend
 from metriclearn.backends.partitions import Partitions
 from metriclearn.base import IterativeLearner, estimator_parameters, is_lazy
-from metriclearn.constraints._classes import ClassRanges
-from metriclearn.constraints._targets import check_class_sizes, find_targets
-from metriclearn.distances._pair_list import PairList
+from metriclearn.constraints import ClassRanges, check_class_sizes, find_targets
+from metriclearn.distances import PairList
 from metriclearn.linear._fit_context import (
     FitContext,
     distinct_constraints,

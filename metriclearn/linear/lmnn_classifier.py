@@ -12,9 +12,8 @@ from metriclearn._threads import start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_option, encode_labels, unchanged_on_error
 from metriclearn.base import estimator_parameters
-from metriclearn.constraints._classes import ClassRanges, order_by_content
-from metriclearn.distances import nearest_neighbors
-from metriclearn.distances._pair_list import starts_of
+from metriclearn.constraints import ClassRanges, order_by_content
+from metriclearn.distances import nearest_neighbors, starts_of
 from metriclearn.linear.lmnn import BaseLMNN
 from metriclearn.objectives.energy import energies, target_reaches
 

@@ -11,7 +11,7 @@ from metriclearn._threads import start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_count, check_number, unchanged_on_error
 from metriclearn.base import estimator_parameters
-from metriclearn.constraints._targets import find_targets
+from metriclearn.constraints import find_targets
 from metriclearn.linear._fit_context import FitContext, in_class_order
 from metriclearn.linear._lmnn_pass import FromLabels, PassSolver
 from metriclearn.linear._prior import choose_prior

@@ -19,9 +19,8 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import estimator_parameters
-from metriclearn.constraints._classes import group_by_class
-from metriclearn.constraints._given import PairConstraints
-from metriclearn.distances._scatter import identical_rows, pair_lengths
+from metriclearn.constraints import PairConstraints, group_by_class
+from metriclearn.distances import identical_rows, pair_lengths
 from metriclearn.linear._fit_context import in_class_order, ranking_tolerance
 from metriclearn.linear._prior import choose_prior
 from metriclearn.linear._tuning import (

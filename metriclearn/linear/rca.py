@@ -18,14 +18,14 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import LinearLearner, estimator_parameters
-from metriclearn.constraints._classes import (
+from metriclearn.constraints import (
     ClassRanges,
+    PairConstraints,
     group_by_class,
     linked_groups,
     order_by_content,
 )
-from metriclearn.constraints._given import PairConstraints
-from metriclearn.distances._scatter import within_scatter
+from metriclearn.distances import within_scatter
 from metriclearn.linear._fit_context import FitContext, in_class_order, open_context, rows_to_keep
 from metriclearn.linear._prior import PRIORS, KnownPairs, distinct_pairs, scarcity
 from metriclearn.linear._whitening import ShrunkWhitener

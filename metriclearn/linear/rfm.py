@@ -18,8 +18,10 @@ from metriclearn._validation import (
     unwrap,
 )
 from metriclearn.base import LinearLearner, estimator_parameters
-from metriclearn.linear._kernel_metric import KernelMetric, MetricTrainer
-from metriclearn.linear._kernel_targets import (
+from metriclearn.kernel_machine import (
+    KernelMetric,
+    MetricTrainer,
+    Targets,
     class_targets,
     number_targets,
     read_classes,
@@ -27,7 +29,6 @@ from metriclearn.linear._kernel_targets import (
 )
 from metriclearn.linear._prior import choose_prior
 from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
-from metriclearn.objectives.kernel_ridge import Targets
 
 # Batches are drawn from a dense sample of the rows that holds at most this many numbers.
 MOST_SAMPLE_ENTRIES = 2**25

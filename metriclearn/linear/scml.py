@@ -18,12 +18,8 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import IterativeLearner, estimator_parameters
-from metriclearn.constraints._nearest import nearest_triplets
-from metriclearn.constraints._sampling import sample_negatives
-from metriclearn.constraints._targets import check_class_sizes
-from metriclearn.distances._neighbors import search_neighbors
-from metriclearn.distances._points import make_points
-from metriclearn.distances._scatter import differences, pair_scatter
+from metriclearn.constraints import check_class_sizes, nearest_triplets, sample_negatives
+from metriclearn.distances import differences, make_points, pair_scatter, search_neighbors
 from metriclearn.linear._fit_context import (
     FitContext,
     distinct_constraints,

@@ -5,14 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from metriclearn._aliases import keyword_aliases
 from metriclearn._linalg import dense
 from metriclearn._threads import row_blocks, start_workers
 from metriclearn._typing import Array
 from metriclearn._validation import check_count, read_labels
-from metriclearn.distances._flat_index import FlatIndex
-from metriclearn.distances._inputs import check_operands
-from metriclearn.distances._neighbors import nearest_first, own_rows
+from metriclearn.distances import FlatIndex, check_operands, nearest_first, own_rows
 
 # The references, and their labels.
 References = tuple[ArrayLike, ArrayLike] | None
@@ -71,7 +68,6 @@ def _mean_over_queries(
         return sum(workers.map(add_up, blocks)) / len(counted)
 
 
-@keyword_aliases(encodings="embeddings")
 def recall_at_k(
     embeddings: ArrayLike,
     y: ArrayLike,
@@ -112,7 +108,6 @@ def recall_at_k(
     return _mean_over_queries(_any_hit, k, embeddings, y, references, n_jobs)
 
 
-@keyword_aliases(encodings="embeddings")
 def precision_at_1(
     embeddings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
 ) -> float:
@@ -145,7 +140,6 @@ def precision_at_1(
     return recall_at_k(embeddings, y, 1, references=references, n_jobs=n_jobs)
 
 
-@keyword_aliases(encodings="embeddings")
 def r_precision(
     embeddings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
 ) -> float:
@@ -179,7 +173,6 @@ def r_precision(
     return _mean_over_queries(_precision, None, embeddings, y, references, n_jobs)
 
 
-@keyword_aliases(encodings="embeddings")
 def map_at_r(
     embeddings: ArrayLike, y: ArrayLike, *, references: References = None, n_jobs: int | None = None
 ) -> float:

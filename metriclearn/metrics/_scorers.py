@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 
 from metriclearn._validation import check_option, unwrap
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
-from metriclearn.distances._scatter import pair_lengths
+from metriclearn.distances import pair_lengths
 from metriclearn.metrics._retrieval import map_at_r, precision_at_1, r_precision, recall_at_k
 from metriclearn.metrics._trials import one_shot_accuracy, triplet_accuracy
 from metriclearn.metrics._verification import equal_error_rate, true_accept_rate
@@ -29,7 +29,9 @@ _SCORES: dict[str, Callable[..., float]] = {
 }
 
 
-def _score(name: str, options: dict[str, Any], estimator: Any, X: Any, y: ArrayLike) -> float:
+def score_estimator(
+    name: str, options: dict[str, Any], estimator: Any, X: Any, y: ArrayLike
+) -> float:
     score, sign = _SCORES[name], -1 if name.startswith("neg_") else 1
     on_pairs = score in (equal_error_rate, true_accept_rate)
     if on_pairs and is_classifier(estimator) and hasattr(estimator, "threshold_"):
@@ -75,4 +77,4 @@ def scorer(name: str, **options: Any) -> Callable[..., float]:
     """
     check_option("name", name, _SCORES)
     signature(_SCORES[name]).bind(None, None, **options)  # a wrong option fails now, and only once
-    return partial(_score, name, options)
+    return partial(score_estimator, name, options)

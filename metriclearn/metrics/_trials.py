@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from metriclearn._aliases import keyword_aliases
 from metriclearn._typing import Array
 from metriclearn._validation import (
     check_complete,
@@ -15,11 +14,10 @@ from metriclearn._validation import (
     encode_labels,
     make_generator,
 )
-from metriclearn.constraints._classes import group_by_class
-from metriclearn.distances._scatter import pair_lengths
+from metriclearn.constraints import group_by_class
+from metriclearn.distances import pair_lengths
 
 
-@keyword_aliases(encodings="embeddings")
 def triplet_accuracy(embeddings: ArrayLike, triplets: ArrayLike) -> float:
     """Compute the share of triplets whose anchor is strictly nearer the positive than the negative.
 
@@ -47,7 +45,6 @@ def triplet_accuracy(embeddings: ArrayLike, triplets: ArrayLike) -> float:
     return float(np.mean(to_positive < to_negative))
 
 
-@keyword_aliases(encodings="embeddings")
 def one_shot_accuracy(
     embeddings: ArrayLike,
     y: ArrayLike,

@@ -6,10 +6,8 @@ from metriclearn._kernels.energy import class_targets
 from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array
-from metriclearn.constraints._classes import ClassRanges
-from metriclearn.constraints._targets import find_targets
-from metriclearn.distances._pair_list import starts_of
-from metriclearn.distances._scatter import squared_differences
+from metriclearn.constraints import ClassRanges, find_targets
+from metriclearn.distances import squared_differences, starts_of
 
 
 def target_reaches(

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from metriclearn._typing import Array
-from metriclearn.distances._pair_list import PairList
-from metriclearn.distances._points import Points
+from metriclearn.distances import PairList, Points
 
 
 class HingeSums(NamedTuple):

@@ -8,10 +8,8 @@ from numpy.typing import DTypeLike
 from metriclearn._kernels.hinge import hinge_slopes
 from metriclearn._linalg import principal_axes, squared_norms
 from metriclearn._typing import Array
-from metriclearn.constraints._impostors import ImpostorSearch, farthest_target
-from metriclearn.distances._flat_index import cheapest_bound
-from metriclearn.distances._pair_list import PairList, starts_of
-from metriclearn.distances._points import Points
+from metriclearn.constraints import ImpostorSearch, farthest_target
+from metriclearn.distances import PairList, Points, cheapest_bound, starts_of
 from metriclearn.objectives.hinge import HingeSums
 
 # A stored pair takes 4 bytes. Past this many per row, or in all, impostors are not stored.

@@ -8,9 +8,7 @@ import numpy as np
 from metriclearn._linalg import squared_norms
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples
-from metriclearn.distances._pair_list import PairList
-from metriclearn.distances._points import Points
-from metriclearn.distances._scatter import squared_differences
+from metriclearn.distances import PairList, Points, squared_differences
 from metriclearn.objectives.penalties import barrier_prox_on_simplex, best_scale
 
 

@@ -15,16 +15,16 @@ _OWN = {
     "metriclearn.deep": ["Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese"],
     "metriclearn.faces": ["FaceEncoder"],
     "metriclearn.retrieval": ["RetrievalAdapter"],
-    "metriclearn.tables": ["MetricClassifier", "MetricRegressor", "TableEncoder"],
-    "metriclearn.tables._calibration": ["ConformalErrors", "SoftmaxCalibration"],
-    "metriclearn.tables._coding": ["CategoryCode", "NumberCode", "Spelling"],
-    "metriclearn.tables._kernel_machine": ["KernelMachine"],
-    "metriclearn.tables._neighbor_vote": ["NeighborVote"],
-    "metriclearn.objectives.kernel_ridge": ["Kernel"],
-    "metriclearn.verification.gallery": ["Gallery"],
-    "metriclearn.verification.pair_classifier": ["PairClassifier"],
+    "metriclearn.tables": [
+        *("MetricClassifier", "MetricRegressor", "TableEncoder"),
+        *("CategoryCode", "NumberCode", "Spelling"),
+        *("ConformalErrors", "NeighborVote", "SoftmaxCalibration"),
+    ],
+    "metriclearn.kernel_machine": ["Kernel", "KernelMachine"],
+    "metriclearn.gallery": ["Gallery"],
+    "metriclearn.verification": ["PairClassifier"],
 }
-# These are stored as plain arrays, as release 0.1 did. All other foreign classes go to skops.
+# These are stored as plain arrays. All other foreign classes go to skops.
 _SCIKIT_LEARN = {
     "sklearn.decomposition": ["PCA", "TruncatedSVD"],
     "sklearn.frozen": ["FrozenEstimator"],

@@ -7,7 +7,7 @@ A table's key is the name of a class, or of any of its bases. The parts of a net
 import copy
 from collections.abc import Callable
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ RENAMED_IN_2: dict[str, dict[str, str | None]] = {
     "Augmentation": {"turn": "rotate90"},
     "BaseSiamese": {"towers": "_towers", "head": "head_"},
     "tower": {"config": "pretrained_config", "blueprint": "config"},
+    "reader": {"pictures": "images"},
 }
 # Parameters and fields that version 1 lacks, with the value that keeps such a model's behaviour.
 # A function is called with the model's other parameters and fields, in one dict.
@@ -52,44 +53,60 @@ ADDED_IN_2: dict[str, Fields] = {
     "Gallery": {"store": None, "index": "flat", "ef_search": "auto"},
     "tower": {"summary": None},
 }
+# The same two tables, from version 2 to version 3.
+RENAMED_IN_3: dict[str, dict[str, str | None]] = {}
+ADDED_IN_3: dict[str, Fields] = {}
 
 
-def _renamed(key: str, fields: Fields) -> Fields:
-    names = {name: RENAMED_IN_2.get(key, {}).get(name, name) for name in fields}
-    return {new: fields[old] for old, new in names.items() if new is not None}
+class Step(NamedTuple):
+    """The changes from one version to the next."""
+
+    renamed: dict[str, dict[str, str | None]]
+    added: dict[str, Fields]
+    # Each takes a class's parameters and state, and makes the changes that the tables cannot.
+    converters: dict[str, Callable[[Fields, Fields], tuple[Fields, Fields]]]
+
+    def _rename(self, key: str, fields: Fields) -> Fields:
+        names = {name: self.renamed.get(key, {}).get(name, name) for name in fields}
+        return {new: fields[old] for old, new in names.items() if new is not None}
+
+    def _add(self, key: str, fields: Fields, context: Fields, wanted: Any = None) -> None:
+        for name, value in self.added.get(key, {}).items():
+            if name not in fields and (wanted is None or name in wanted):
+                fields[name] = value(context | fields) if callable(value) else copy.deepcopy(value)
+
+    def _part(self, key: str, fields: Fields) -> Fields:
+        self._add(key, fields := self._rename(key, fields), {})
+        return fields
+
+    def __call__(self, kind: type, parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+        for key in (base.__name__ for base in reversed(kind.__mro__)):
+            if key in self.converters:
+                parameters, state = self.converters[key](parameters, state)
+            parameters, state = self._rename(key, parameters), self._rename(key, state)
+            self._add(key, parameters, state, signature(kind).parameters)
+            if state:
+                self._add(key, state, parameters, declared_fields(kind))
+        for number, tower in enumerate(state.get("_towers", [])):
+            state["_towers"][number] = tower = self._part("tower", tower)
+            reader, fields = tower["reader"]
+            reader = self.renamed.get("reader", {}).get(reader, reader)
+            tower["reader"] = reader, self._part(f"{reader} reader", fields)
+            tower["config"] = self._part("config", tower["config"])
+        return parameters, state
 
 
-def _add(key: str, fields: Fields, context: Fields, wanted: Any = None) -> None:
-    for name, value in ADDED_IN_2.get(key, {}).items():
-        if name not in fields and (wanted is None or name in wanted):
-            fields[name] = value(context | fields) if callable(value) else copy.deepcopy(value)
-
-
-def _part_to_2(key: str, fields: Fields) -> Fields:
-    _add(key, fields := _renamed(key, fields), {})
-    return fields
-
-
-def _from_1_to_2(kind: type, parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
-    if kind.__name__ == "Gallery":
-        parameters = {name: state.pop(name) for name in ("model", "threshold", "n_jobs")}
-        state["contents"] = [(*block, None) for block in state["contents"]]  # no metadata
-    for base in reversed(kind.__mro__):
-        parameters, state = _renamed(base.__name__, parameters), _renamed(base.__name__, state)
-        _add(base.__name__, parameters, state, signature(kind).parameters)
-        if state:
-            _add(base.__name__, state, parameters, declared_fields(kind))
-    for number, tower in enumerate(state.get("_towers", [])):
-        state["_towers"][number] = tower = _part_to_2("tower", tower)
-        reader, fields = tower["reader"]
-        reader = "images" if reader == "pictures" else reader
-        tower["reader"] = reader, _part_to_2(f"{reader} reader", fields)
-        tower["config"] = _part_to_2("config", tower["config"])
+def _gallery_to_2(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    parameters = {name: state.pop(name) for name in ("model", "threshold", "n_jobs")}
+    state["contents"] = [(*block, None) for block in state["contents"]]  # no metadata
     return parameters, state
 
 
 # The first step reads version 1, and each one's result is the next one's input.
-STEPS: list[Callable[[type, Fields, Fields], tuple[Fields, Fields]]] = [_from_1_to_2]
+STEPS = [
+    Step(RENAMED_IN_2, ADDED_IN_2, {"Gallery": _gallery_to_2}),
+    Step(RENAMED_IN_3, ADDED_IN_3, {}),
+]
 VERSION = len(STEPS) + 1
 
 

@@ -12,7 +12,7 @@ from scipy import stats
 
 from metriclearn._schema import declared_fields
 from metriclearn._typing import Array
-from metriclearn.metrics._scorers import _score, scorer
+from metriclearn.metrics import score_estimator, scorer
 from metriclearn.persistence._classes import put_together, saved_name, take_apart
 from metriclearn.persistence._container import DTYPES
 from metriclearn.persistence._foreign import dump_foreign, load_foreign
@@ -49,7 +49,7 @@ def _is_native(value: Any) -> bool:
         or declared_fields(type(value))
         or _is_distribution(value)
         or isinstance(value, PathLike)
-        or (isinstance(value, partial) and value.func is _score)
+        or (isinstance(value, partial) and value.func is score_estimator)
         or _is_instance(value, "pandas", "Index")
         or _is_instance(value, "torch", "device")
         or _is_instance(value, "torch.nn", "Module")
@@ -114,7 +114,7 @@ class Encoder:
                 return {"random_state": self._encode(value.get_state())}
             case np.random.Generator() if isinstance(value.bit_generator, np.random.PCG64):
                 return {"generator": self._encode(value.bit_generator.state)}
-            case partial() if value.func is _score:
+            case partial() if value.func is score_estimator:
                 return {"scorer": self._encode(list(value.args))}
             case _ if _is_distribution(value):
                 return {"distribution": self._encode([value.dist.name, value.args, value.kwds])}

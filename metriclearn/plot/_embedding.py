@@ -12,12 +12,12 @@ from sklearn.decomposition import PCA
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 
 from metriclearn._linalg import dense
+from metriclearn._models import embed
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_complete, check_flag_or_auto, read_labels, unwrap
 from metriclearn.linear import MLKR
 from metriclearn.plot._display import Display
 from metriclearn.plot._models import fitted_steps, transformer_of
-from metriclearn.verification._models import embed
 
 MOST_CLASSES_IN_LEGEND = 12
 

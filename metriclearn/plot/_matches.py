@@ -5,14 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from metriclearn._aliases import attribute_alias, keyword_aliases
 from metriclearn._images import channels_first, decode, is_file_or_pil
+from metriclearn._models import embed
 from metriclearn._typing import Array
 from metriclearn._validation import unwrap
 from metriclearn.distances import nearest_neighbors
 from metriclearn.plot._display import Display
 from metriclearn.plot._models import transformer_of
-from metriclearn.verification._models import embed
 
 MOST_IMAGES = 400
 
@@ -56,11 +55,8 @@ class MatchesDisplay(Display):
     (2, 4)
     """
 
-    @keyword_aliases(pictures="images")
     def __init__(self, images: list[list[Array]], captions: list[list[str]]) -> None:
         self.images, self.captions = images, captions
-
-    pictures = attribute_alias("images")
 
     @classmethod
     def from_estimator(

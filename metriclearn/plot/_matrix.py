@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from metriclearn._linalg import dense
+from metriclearn._models import embed
 from metriclearn._typing import Array, SamplesLike
 from metriclearn.plot._display import Display
 from metriclearn.plot._models import steps_to_learner
-from metriclearn.verification._models import embed
 
 # Among more features than this, evenly spaced ones are named.
 MOST_NAMES = 150

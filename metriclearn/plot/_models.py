@@ -5,9 +5,9 @@ from typing import Any
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from metriclearn._models import steps_of
 from metriclearn.base import MetricLearner
-from metriclearn.verification._models import steps_of
-from metriclearn.verification.pair_classifier import PairClassifier
+from metriclearn.verification import PairClassifier
 
 
 def is_learner(step: Any) -> bool:

@@ -5,10 +5,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._models import steps_of
 from metriclearn._validation import check_pair_labels
 from metriclearn.plot._display import Display
-from metriclearn.verification._models import steps_of
-from metriclearn.verification.pair_classifier import PairClassifier
+from metriclearn.verification import PairClassifier
 
 
 class VerificationDisplay(Display):

@@ -1,5 +1,6 @@
 """This package adapts fixed embeddings to a search task, from known matches alone."""
 
-from metriclearn.retrieval.adapter import RetrievalAdapter
+from metriclearn.retrieval._adapter import RetrievalAdapter
+from metriclearn.retrieval._maps import project as project
 
 __all__ = ["RetrievalAdapter"]

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from metriclearn._typing import Array
-from metriclearn.metrics._corpus import document_blocks, inner_products
+from metriclearn.metrics import document_blocks, inner_products
 from metriclearn.retrieval._maps import Shifts, lengths, project
 
 

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from metriclearn._linalg import dense
 from metriclearn._typing import Array
-from metriclearn.metrics._corpus import queries_of, read_embeddings, read_matches
+from metriclearn.metrics import queries_of, read_embeddings, read_matches
 
 # The fit holds a few dozen square matrices of this side.
 MOST_FEATURES = 4096

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from metriclearn._typing import Array
-from metriclearn.metrics._corpus import document_blocks
+from metriclearn.metrics import document_blocks
 
 
 def lengths(rows: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from metriclearn._typing import Array
-from metriclearn.metrics._corpus import query_blocks, ranks_of_matches, scores_by_query
+from metriclearn.metrics import query_blocks, ranks_of_matches, scores_by_query
 from metriclearn.retrieval._corpus import Corpus, highest
 from metriclearn.retrieval._lexical import LexicalIndex
 from metriclearn.retrieval._maps import Maps, Shifts, project

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from metriclearn._linalg import principal_axes
 from metriclearn._typing import Array
-from metriclearn.metrics._corpus import queries_of
+from metriclearn.metrics import queries_of
 from metriclearn.retrieval._maps import Maps, lengths, unit_rows
 
 BATCH_QUERIES = 256

@@ -21,10 +21,9 @@ from metriclearn._validation import (
 )
 from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.distances import nearest_neighbors
-from metriclearn.objectives.kernel_ridge import Targets
+from metriclearn.kernel_machine import KernelMachine, Targets
 from metriclearn.tables._encoder import TableEncoder
 from metriclearn.tables._explanation import Explanation, column_importances, distance_shares
-from metriclearn.tables._kernel_machine import KernelMachine
 from metriclearn.tables._selection import Selection, Selector, embed_rows
 
 MOST_COPIES = 5

@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
-from metriclearn.objectives.kernel_ridge import Targets, log_softmax
+from metriclearn.kernel_machine import Targets, log_softmax
 from metriclearn.tables._neighbor_vote import nearest_other_rows, nearest_rows
 
 # An interval's width follows the errors of this many rows nearby.

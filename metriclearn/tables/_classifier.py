@@ -12,8 +12,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 from metriclearn._threads import Workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn.base import estimator_parameters
-from metriclearn.linear._kernel_targets import class_targets, read_classes
-from metriclearn.objectives.kernel_ridge import Targets
+from metriclearn.kernel_machine import Targets, class_targets, read_classes
 from metriclearn.tables._base import MetricPredictor
 from metriclearn.tables._calibration import SoftmaxCalibration
 from metriclearn.tables._selection import Selection

@@ -7,8 +7,8 @@ import numpy as np
 
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
-from metriclearn.distances._neighbors import own_rows, search_neighbors
-from metriclearn.objectives.kernel_ridge import Targets
+from metriclearn.distances import own_rows, search_neighbors
+from metriclearn.kernel_machine import Targets
 
 CANDIDATES = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50)
 

@@ -9,8 +9,7 @@ from sklearn.base import RegressorMixin
 from metriclearn._threads import Workers, start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_number
-from metriclearn.linear._kernel_targets import number_targets, read_numbers, target_moments
-from metriclearn.objectives.kernel_ridge import Targets
+from metriclearn.kernel_machine import Targets, number_targets, read_numbers, target_moments
 from metriclearn.tables._base import MetricPredictor
 from metriclearn.tables._calibration import ConformalErrors
 from metriclearn.tables._selection import Selection

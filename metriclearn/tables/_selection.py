@@ -14,11 +14,19 @@ from sklearn.base import clone
 from metriclearn._linalg import content_keys, principal_axes
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array
-from metriclearn.linear._kernel_metric import MetricTrainer, average, average_kernel, spread
-from metriclearn.linear.rfm import RFM
-from metriclearn.objectives.kernel_ridge import Kernel, Targets
+from metriclearn.kernel_machine import (
+    Kernel,
+    KernelMachine,
+    MetricTrainer,
+    Targets,
+    average,
+    average_kernel,
+    fit_exactly,
+    fit_in_blocks,
+    spread,
+)
+from metriclearn.linear import RFM
 from metriclearn.tables._calibration import SoftmaxCalibration
-from metriclearn.tables._kernel_machine import KernelMachine, fit_exactly, fit_in_blocks
 from metriclearn.tables._neighbor_vote import CANDIDATES, NeighborVote, nearest_other_rows
 
 # A full matrix is tried up to this many features.

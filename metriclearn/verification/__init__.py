@@ -1,1 +1,5 @@
-"""Verification (are these two samples the same?) and identification (who is this?)."""
+"""Verification: are these two samples the same?"""
+
+from metriclearn.verification._pair_classifier import PairClassifier
+
+__all__ = ["PairClassifier"]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from metriclearn._models import is_empty
 from metriclearn._typing import Array
 from metriclearn._validation import unwrap
-from metriclearn.constraints._classes import linked_groups
-from metriclearn.verification._models import is_empty
+from metriclearn.constraints import linked_groups
 
 # With fewer identities than this, the model will meet the same ones again.
 FEWEST_IDENTITIES = 10

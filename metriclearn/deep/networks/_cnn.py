@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from metriclearn._aliases import keyword_aliases
 from metriclearn.deep.networks._batch_norm import weigh_early_batches
 
 
@@ -58,7 +57,6 @@ class CNN(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Flatten(), output, nn.BatchNorm1d(n_components))
         self.down, self.across = nn.Buffer(_blur(height)), nn.Buffer(_blur(image_width).T)
 
-    @keyword_aliases(pictures="images")
     def forward(self, images: Tensor) -> Tensor:
         """Run the network on a batch.
 

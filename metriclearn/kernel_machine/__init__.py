@@ -1,0 +1,26 @@
+"""Kernel ridge regression, and learning its metric from the leave-one-out error."""
+
+from metriclearn.kernel_machine._machine import (
+    KernelMachine as KernelMachine,
+    fit_exactly as fit_exactly,
+    fit_in_blocks as fit_in_blocks,
+)
+from metriclearn.kernel_machine._metric import (
+    KernelMetric as KernelMetric,
+    MetricTrainer as MetricTrainer,
+    average as average,
+    average_kernel as average_kernel,
+    spread as spread,
+)
+from metriclearn.kernel_machine._ridge import (
+    Kernel as Kernel,
+    Targets as Targets,
+    log_softmax as log_softmax,
+)
+from metriclearn.kernel_machine._targets import (
+    class_targets as class_targets,
+    number_targets as number_targets,
+    read_classes as read_classes,
+    read_numbers as read_numbers,
+    target_moments as target_moments,
+)

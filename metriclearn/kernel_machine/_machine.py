@@ -1,0 +1,168 @@
+"""Kernel ridge regression whose time and memory grow in proportion to the rows.
+
+A small table is solved exactly. A large one gets the partially independent conditional
+approximation of Snelson and Ghahramani (2007): landmarks carry the broad trend, and each block of
+nearby rows fits what they leave over.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import cho_solve
+from sklearn.cluster import KMeans
+
+from metriclearn._kernels.triangular import inverse_factor
+from metriclearn._linalg import squared_norms
+from metriclearn._threads import Workers, row_blocks
+from metriclearn._typing import Array
+from metriclearn.kernel_machine._ridge import Kernel, Targets, lower_factor
+
+N_LANDMARKS = 1500
+BLOCK_SIZE = 1500
+# A block has room for this many times the rows of an average cell, and fills up from next door.
+OVERLAP = 2
+CHUNK = 1024
+
+
+def _nearest_centres(points: Array, centres: Array) -> tuple[Array, Array]:
+    """Return each point's cell, and its squared distance to the centre less its squared norm."""
+    cells, least = np.empty(len(points), np.intp), np.empty(len(points))
+    for rows in row_blocks(len(points), CHUNK):
+        table = squared_norms(centres) - 2 * points[rows] @ centres.T
+        cells[rows], least[rows] = table.argmin(axis=1), table.min(axis=1)
+    return cells, least
+
+
+@dataclass(frozen=True)
+class KernelMachine:
+    """For each cell of the space, a weighted sum of kernels at some of the training rows.
+
+    ``supports`` has the rows of each cell, and ``coefficients`` their weights for each output.
+    """
+
+    kernel: Kernel
+    mean: Array
+    centres: Array
+    supports: Array
+    coefficients: Array
+
+    def predict(self, points: Array, queries: Array, workers: Workers) -> Array:
+        """``points`` are the embeddings of the training rows, which the machine does not keep."""
+        cells = _nearest_centres(queries, self.centres)[0]
+        scores = np.empty((len(queries), len(self.mean)))
+
+        def predict_chunk(chunk: tuple[int, Array]) -> None:
+            cell, rows = chunk
+            supports = points[self.supports[cell]].astype(np.float64)
+            similarities = self.kernel(queries[rows].astype(np.float64), supports)
+            scores[rows] = self.mean + similarities @ self.coefficients[cell]
+
+        members = [(cell, np.flatnonzero(cells == cell)) for cell in np.unique(cells)]
+        workers.map(
+            predict_chunk,
+            [(cell, rows[part]) for cell, rows in members for part in row_blocks(len(rows), CHUNK)],
+        )
+        return scores
+
+
+def _solve(gram: Array, values: Array, n_held: int) -> tuple[Array, Array]:
+    """Return the coefficients, and the leave-one-out residuals of the last rows.
+
+    The factor's last diagonal block gives the last diagonal entries of the inverse.
+    """
+    factor = lower_factor(gram)
+    coefficients = cho_solve((factor, True), values, check_finite=False)
+    if not n_held:
+        return coefficients, coefficients[:0]
+    diagonal = squared_norms(inverse_factor(factor[-n_held:, -n_held:]).T)
+    return coefficients, coefficients[-n_held:] / diagonal[:, None]
+
+
+def fit_exactly(
+    points: Array, targets: Targets, kernel: Kernel, held: Array
+) -> tuple[KernelMachine, Array]:
+    """Return the machine, and for each row of ``held`` the prediction from all other rows."""
+    order = np.r_[np.setdiff1d(np.arange(len(points)), held), held]
+    values, weights, _ = targets.take(order)
+    mean = np.average(values, axis=0, weights=weights)
+    coefficients, residuals = _solve(kernel.gram(points[order], weights), values - mean, len(held))
+    centre = np.zeros((1, points.shape[1]))
+    machine = KernelMachine(kernel, mean, centre, order[None], coefficients[None])
+    return machine, targets.values[held] - residuals
+
+
+def _blocks(points: Array, generator: np.random.Generator) -> tuple[Array, Array, list[Array]]:
+    """Return the centres, each row's cell, and for each cell the rows within or nearest to it."""
+    size = min(BLOCK_SIZE, len(points))
+    n_cells = -(-OVERLAP * len(points) // size)
+    sample = points[generator.choice(len(points), min(100 * n_cells, len(points)), replace=False)]
+    sample = np.unique(sample, axis=0).astype(np.float64)
+    clusters = KMeans(min(n_cells, len(sample)), init="random", max_iter=10, random_state=0)
+    centres = clusters.fit(sample).cluster_centers_.astype(points.dtype)
+    cells, least = _nearest_centres(points, centres)
+    luck, blocks = generator.random(len(points)), []
+    for part in row_blocks(len(centres), 32):
+        excess = squared_norms(centres[part])[:, None] - 2 * centres[part] @ points.T - least
+        for cell, beyond in enumerate(excess, part.start):
+            # A cell that overflows its block keeps a random sample of its rows.
+            blocks.append(
+                np.argpartition(np.where(cells == cell, -1 - luck, beyond), size - 1)[:size].copy()
+            )
+    return centres, cells, blocks
+
+
+def fit_in_blocks(
+    points: Array,
+    targets: Targets,
+    kernel: Kernel,
+    held: Array,
+    generator: np.random.Generator,
+    workers: Workers,
+) -> tuple[KernelMachine, Array]:
+    """Approximate :func:`fit_exactly`. The rows of ``held`` take no part in the broad trend."""
+    values, weights, _ = targets
+    mean = np.average(values, axis=0, weights=weights)
+    is_held = np.isin(np.arange(len(points)), held)
+    others = np.flatnonzero(~is_held)
+    landmarks = generator.choice(others, min(N_LANDMARKS, len(others)), replace=False)
+    anchors = points[landmarks]
+    similarities = kernel(anchors, anchors)
+    np.fill_diagonal(similarities, 1.001)
+    whitening = inverse_factor(lower_factor(similarities))
+
+    def features(rows: Array) -> Array:
+        return kernel(points[rows], anchors) @ whitening.T
+
+    def normal_equations(part: slice) -> tuple[Array, Array]:
+        left, right = np.zeros((len(anchors),) * 2), np.zeros((len(anchors), len(mean)))
+        for chunk in row_blocks(part.stop - part.start, 2 * CHUNK):
+            rows = others[part][chunk]
+            mapped = features(rows)
+            noise = kernel.ridge / weights[rows] + np.maximum(1 - squared_norms(mapped), 0)
+            mapped /= np.sqrt(noise)[:, None]
+            left += mapped.T @ mapped
+            right += mapped.T @ ((values[rows] - mean) / np.sqrt(noise)[:, None])
+        return left, right
+
+    parts = row_blocks(len(others), max(2 * CHUNK, len(others) // 8 + 1))
+    lefts, rights = zip(*workers.map(normal_equations, parts), strict=True)
+    trend = _solve(sum(lefts, np.eye(len(anchors))), np.sum(rights, axis=0), 0)[0]
+    centres, cells, blocks = _blocks(points, generator)
+    left_out = np.full(values.shape, np.nan, np.float32)
+
+    def fit_block(cell: int) -> tuple[Array, Array]:
+        is_asked = is_held[blocks[cell]] & (cells[blocks[cell]] == cell)
+        rows, asked = blocks[cell][np.argsort(is_asked, kind="stable")], blocks[cell][is_asked]
+        mapped = features(rows)
+        gram = kernel.gram(points[rows], weights[rows]) - mapped @ mapped.T
+        remainder = (values[rows] - mean - mapped @ trend).astype(gram.dtype)
+        local, residuals = _solve(gram, remainder, len(asked))
+        left_out[asked] = values[asked] - residuals
+        broad = whitening.T @ (trend - mapped.T @ local)
+        return np.r_[landmarks, rows], np.vstack([broad, local]).astype(np.float32)
+
+    supports, coefficients = zip(*workers.map(fit_block, range(len(blocks))), strict=True)
+    machine = KernelMachine(kernel, mean, centres, np.array(supports), np.array(coefficients))
+    unused = held[np.isnan(left_out[held, 0])]
+    left_out[unused] = machine.predict(points, points[unused], workers)
+    return machine, left_out[held]

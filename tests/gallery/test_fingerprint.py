@@ -1,0 +1,83 @@
+"""A fingerprint changes when the embeddings may, and at no other time."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer, Normalizer, StandardScaler
+from sklearn.random_projection import SparseRandomProjection
+
+from metriclearn import ITML, LMNN, RCA, Gallery, Siamese, load
+from tests.saved_models import TEXTS, TINY, X, Y
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "version_1"
+
+
+def fingerprint(model):
+    return Gallery(model).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded"),
+    [("LMNN", "dcfecdb41b02"), ("pipeline", "22f3abbafd9c"), ("cnn", "604dd9dde54f")],
+)
+def test_fingerprints_never_change_since_users_stores_hold_them(name, recorded):
+    assert fingerprint(load(FIXTURES / f"{name}.mlearn")).startswith(recorded)
+
+
+@pytest.mark.parametrize(
+    ("model", "change"),
+    [
+        (LMNN(), lambda model: model.fit(X[3:], Y[3:])),
+        (ITML(), lambda model: model.partial_fit(X[3:] * 2, Y[3:])),
+        (RCA(), lambda model: np.multiply(model.components_, 2, out=model.components_)),
+        (RCA(), lambda model: model.set_params(center=True)),
+        (Normalizer(), lambda model: model.set_params(norm="l1")),
+        (SparseRandomProjection(3, random_state=0), lambda m: m.set_params(random_state=1).fit(X)),
+        (FunctionTransformer(np.sin), lambda model: model.set_params(func=np.cos)),
+        (FunctionTransformer(lambda X: X * 2), lambda m: m.set_params(func=lambda X: X * 3)),
+        (make_pipeline(StandardScaler(), RCA()), lambda model: model[0].partial_fit(X + 1)),
+        (make_union(RCA(), Normalizer()), lambda m: m.transformer_list[0][1].fit(X[3:], Y[3:])),
+        (Siamese(warm_start=True, **TINY), lambda model: model.fit(X, Y)),
+        (Siamese(**TINY), lambda model: torch.nn.init.ones_(next(model.network_.parameters()))),
+    ],
+)
+def test_every_change_of_the_embeddings_is_noticed(model, change):
+    gallery = Gallery(FrozenEstimator(model.fit(X, Y))).enroll(X, Y)
+    assert gallery.fingerprint == fingerprint(copy.deepcopy(model))
+    gallery.search(X)
+    change(model)
+    with pytest.raises(ValueError, match="enrol again"):
+        gallery.search(X)
+
+
+def test_weights_that_a_vectorizer_keeps_privately_count():
+    fits = (TfidfVectorizer().fit(texts) for texts in (TEXTS, TEXTS, TEXTS + TEXTS[:1]))
+    first, same, other = map(fingerprint, fits)
+    assert first == same != other
+
+
+def test_how_a_model_runs_does_not_count():
+    model = make_pipeline(StandardScaler(), LMNN(random_state=0)).fit(X, Y)
+    gallery = Gallery(model).enroll(X, range(24))
+    model.set_params(lmnn__n_jobs=1, standardscaler__copy=True, verbose=True).fit(X, Y)
+    assert gallery.search(X, 1)[0].ravel().tolist() == list(range(24))
+
+
+def test_a_users_own_model_may_count_its_calls():
+    class Scale:
+        def __init__(self, factor):
+            self.factor, self.calls = factor, 0
+
+        def transform(self, X):
+            self.calls += 1
+            return X * self.factor
+
+    gallery = Gallery(Scale(2)).enroll(X, Y)
+    assert gallery.search(X[:1], 1)[1] == 0
+    assert gallery.fingerprint != fingerprint(Scale(3))
