@@ -4,6 +4,7 @@ from metriclearn.constraints._anchors import (
     stratified_counts as stratified_counts,
     stratified_rows as stratified_rows,
 )
+from metriclearn.constraints._answers import Answers as Answers, name_pairs as name_pairs
 from metriclearn.constraints._classes import (
     ClassRanges as ClassRanges,
     group_by_class as group_by_class,
