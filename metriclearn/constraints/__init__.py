@@ -31,6 +31,7 @@ from metriclearn.constraints._sampling import (
     triplets_from_labels,
 )
 from metriclearn.constraints._targets import (
+    SmallClassWarning as SmallClassWarning,
     check_class_sizes as check_class_sizes,
     find_targets as find_targets,
     target_neighbors,

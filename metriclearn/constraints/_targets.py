@@ -16,6 +16,10 @@ from metriclearn.distances import PairList, check_operands, own_rows, search_nei
 _LARGE_CLASS = 2048
 
 
+class SmallClassWarning(UserWarning):
+    """Some classes have too few rows to give each row all its target neighbours."""
+
+
 def check_class_sizes(sizes: Array, n_neighbors: int) -> None:
     if sizes.max() < 2:
         raise ValueError(NO_TWO_ALIKE)
@@ -24,6 +28,7 @@ def check_class_sizes(sizes: Array, n_neighbors: int) -> None:
         warnings.warn(
             f"{n_small} of {len(sizes)} classes have no more than "
             f"n_neighbors={n_neighbors} rows, so their rows get fewer target neighbours.",
+            SmallClassWarning,
             stacklevel=3,
         )
 
