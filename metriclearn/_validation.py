@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state, column_or_1d
 
+from metriclearn._lazy import in_fixed_order
 from metriclearn._typing import Array
 
 
@@ -86,7 +87,9 @@ def unwrap(values: Any) -> Any:
 
     A torch tensor becomes an array, whatever its device, precision or gradient. A masked entry
     becomes NaN, or None if it is no number. The Decimal columns of a polars frame become floats.
+    A Dask collection is computed, and refused if its order would be another the next time.
     """
+    values = in_fixed_order(values)
     if isinstance(values, list | tuple) and any(map(_needs_unwrapping, values)):
         return (list if isinstance(values, list) else tuple)(map(unwrap, values))
     if isinstance(values, np.ma.MaskedArray):

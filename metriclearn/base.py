@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn import distances
 from metriclearn._kernels.metric import compiled_distance
+from metriclearn._lazy import check_repeats, in_fixed_order, in_memory, is_lazy
 from metriclearn._linalg import BLOCK_ENTRIES, column_moments, dense, map_rows, squared_norms
 from metriclearn._optional import require
 from metriclearn._threads import row_blocks
@@ -86,7 +87,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         ndarray of shape (n_pairs,)
             The distances.
         """
-        n_jobs = getattr(self, "n_jobs", None)
+        (A, B), n_jobs = in_memory(A, B), getattr(self, "n_jobs", None)
         return distances.paired_distances(self._embed(A), self._embed_other(B), n_jobs=n_jobs)
 
     def pairwise_distances(self, A: SamplesLike, B: SamplesLike | None = None) -> Array:
@@ -141,11 +142,6 @@ class MahalanobisDistance:
         return float(mapped @ mapped if squared else np.sqrt(mapped @ mapped))
 
 
-def is_lazy(X: Any) -> bool:
-    """Say whether X is a Dask array or frame of rows."""
-    return hasattr(X, "__dask_graph__") and X.ndim == 2
-
-
 def _map_block(rows: Samples, components: Array, origin: Array | None) -> Array:
     rows = check_array(check_complete(rows), accept_sparse="csr", ensure_min_samples=0)
     return map_rows(rows, components, origin)
@@ -187,7 +183,7 @@ class LinearLearner(_Centring, MetricLearner):
         """Return the samples in float64, and the number of components to learn."""
         check_count("n_components", self.n_components, allow_none=True)
         check_flag("center", self.center)
-        X = self._validate_numbers(X, order="C", ensure_min_samples=2)
+        X = self._validate_numbers(in_fixed_order(X), order="C", ensure_min_samples=2)
         n_rows, n_features = X.shape
         n_components = self.n_components or n_features
         if n_components > n_features:
@@ -206,11 +202,19 @@ class LinearLearner(_Centring, MetricLearner):
         self.mean_, self.var_ = column_moments(X)
         return X, n_components
 
-    def _embed(self, X: SamplesLike) -> Array:
+    def fit_transform(self, X: SamplesLike, y: Any = None, **fit_params: Any) -> Array:
+        if is_lazy(X) and y is not None:
+            check_repeats(X)  # a pipeline's next step computes the result and y one by one
+        return self.fit(X, y, **fit_params).transform(X)
+
+    def _block_mapping(self) -> partial[Array]:
         check_is_fitted(self, "components_")
         origin = self._moments("center=True")[0] if self.center else None
-        mapping = partial(_map_block, components=self.components_, origin=origin)
-        if is_lazy(X):
+        return partial(_map_block, components=self.components_, origin=origin)
+
+    def _embed(self, X: SamplesLike) -> Array:
+        mapping = self._block_mapping()
+        if is_lazy(X) and X.ndim == 2:
             self._check_columns(X, reset=False)
             rows = X.to_dask_array() if hasattr(X, "to_dask_array") else X.rechunk({1: -1})
             shape = rows.chunks[0], (len(self.components_),)
@@ -221,7 +225,7 @@ class LinearLearner(_Centring, MetricLearner):
             for block in row_blocks(len(X), BLOCK_ENTRIES // X.shape[1]):
                 mapped[block] = mapping(X[block])
             return mapped
-        return map_rows(self._validate_numbers(X, reset=False), self.components_, origin)
+        return map_rows(self._validate_numbers(X, reset=False), **mapping.keywords)
 
     def _check_columns(self, X: Any, reset: bool) -> None:
         """Record or compare the number and the names of the columns, without reading a row."""

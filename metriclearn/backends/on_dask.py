@@ -1,7 +1,6 @@
 """This back end sums LMNN's hinge loss on a Dask cluster, with a shard of anchors per worker."""
 
 import copy
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from distributed import get_client, get_worker
 from numpy.typing import DTypeLike
 
+from metriclearn._lazy import without_size_warning
 from metriclearn._threads import Workers, start_workers
 from metriclearn._typing import Array, Samples
 from metriclearn.backends._moved import MovedHinge
@@ -126,8 +126,7 @@ class DaskBackend:
         Scattered data dies with its worker, since Dask's memory manager removes the replicas.
         """
         self._workers()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
+        with without_size_warning():
             return self._client.submit(partial(_identity, value), pure=False)
 
     def __call__(self, home: ImpostorHinge, basis: Array) -> DaskHinge:

@@ -1,6 +1,6 @@
 """Labelled rows that are read one partition at a time, from an array, a file or a Dask cluster."""
 
-import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -9,11 +9,18 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
+from metriclearn._lazy import (
+    UNSTEADY,
+    check_matched,
+    is_lazy,
+    partitions_of,
+    unordered_hashes,
+    without_size_warning,
+)
 from metriclearn._optional import require
 from metriclearn._threads import Workers, row_blocks, start_workers
 from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_complete, encode_labels, read_labels
-from metriclearn.base import is_lazy
 
 Outcome = TypeVar("Outcome")
 # An array is cut into partitions of at most about this many numbers.
@@ -37,57 +44,77 @@ def _checked(rows: Any) -> Samples:
     return sparse.csr_array(rows, copy=True) if sparse.issparse(rows) else rows
 
 
-def _count_classes(labels: Any) -> tuple[Array, Array]:
+class ChangedPartitionError(ValueError):
+    """A partition was computed again, and differs from its first reading."""
+
+
+def _checksum(rows: Samples, names: Array, codes: Array) -> int:
+    arrays = [rows.data, rows.indices, rows.indptr] if sparse.issparse(rows) else [rows]
+    checksum = zlib.crc32(repr(names.tolist()).encode())
+    for array in (*arrays, codes):
+        checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+    return checksum
+
+
+def _first_reading(labels: Any, rows: Any = None) -> tuple[Array, Array, int | None]:
+    """Return a partition's classes and their sizes, and a checksum if it has rows to check."""
     names, codes = read_labels(labels)
-    return names.astype(object), np.bincount(codes, minlength=len(names))
+    checksum = None if rows is None else _checksum(_checked(rows), names, codes)
+    return names.astype(object), np.bincount(codes, minlength=len(names)), checksum
 
 
 def _run(
     task: Callable[[Partition, Any], Outcome], names: Array, rows: Any, labels: Any, given: Any
 ) -> Outcome:
-    first, argument = given
+    first, checksum, argument = given
     rows = _checked(rows)
     own_names, codes = read_labels(labels, rows.shape[0])
+    if checksum is not None and checksum != _checksum(rows, own_names, codes):
+        raise ChangedPartitionError(UNSTEADY)
     codes = np.searchsorted(names, own_names.astype(object))[codes]
     with start_workers(1):
         return task(Partition(first, rows, codes), argument)
 
 
-def _delayed_parts(values: Any) -> list[Any]:
-    whole_rows = (
-        values.rechunk({1: -1}) if hasattr(values, "chunks") and values.ndim > 1 else values
-    )
-    # The optimiser may merge partitions, and differently for the rows and for the labels.
-    parts = whole_rows.to_delayed(optimize_graph=False)
-    return parts if isinstance(parts, list) else list(parts.ravel())
-
-
-def _submitted(submit: Callable[..., Any], lazy: list[Any]) -> list[Any]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sending large graph")
-        return list(submit(*lazy))
-
-
 class Partitions:
     """Rows and labels on which tasks run where the data lies, so that only results travel.
 
-    Dask collections are computed again for each task unless the user has persisted them. So the
-    workers need not hold them, and Dask can redo the part of a worker that is lost.
+    Dask collections are computed again for each task, so the workers need not hold them, and Dask
+    can redo the part of a worker that is lost. A partition that then differs raises
+    :class:`ChangedPartitionError`, after which :meth:`persist` allows a new start.
     """
 
     def __init__(self, X: Any, y: Any, on_dask: bool, workers: Workers) -> None:
         self._workers, self._on_dask = workers, on_dask or is_lazy(X)
+        self._is_lazy, self._is_positional = is_lazy(X), not is_lazy(y)
         if self._on_dask:
             self._dask = require("dask", "dask")
         self._rows, self._labels = self._cut_lazy(X, y) if is_lazy(X) else self._cut_array(X, y)
-        found = self._each(_count_classes, self._labels)
-        self._names, classes = encode_labels(np.concatenate([names for names, _ in found]))
-        self.sizes = np.array([counts.sum() for _, counts in found], np.int64)
+        self._read()
+
+    def persist(self) -> None:
+        """Keep one computation of the rows and their labels, and describe that from now on."""
+        if self._is_positional:
+            raise ValueError(UNSTEADY)
+
+        def hashes() -> Array:
+            return np.sum(self._each(unordered_hashes, self._rows, self._labels), axis=0)
+
+        before = hashes()
+        self._rows, self._labels = self._dask.persist(self._rows, self._labels)
+        check_matched(before, hashes(), False)
+        self._read()
+
+    def _read(self) -> None:
+        found = self._each(_first_reading, self._labels, *[self._rows] * self._is_lazy)
+        names, counts, self._checksums = zip(*found, strict=True)
+        self._names, classes = encode_labels(np.concatenate(names))
+        self.sizes = np.array([each.sum() for each in counts], np.int64)
         self.starts = np.cumsum(self.sizes) - self.sizes
         # A cell is the rows of one class in one partition.
-        self.cell_classes, self.cell_sizes = classes, np.concatenate([n for _, n in found])
+        self.cell_classes, self.cell_sizes = classes, np.concatenate(counts)
         self.class_sizes = np.bincount(self.cell_classes, self.cell_sizes)
-        self.cell_partitions = np.repeat(np.arange(len(found)), [len(n) for _, n in found])
+        self.cell_partitions = np.repeat(np.arange(len(found)), list(map(len, names)))
 
     def _cut_array(self, X: Any, y: Any) -> tuple[list[Any], list[Any]]:
         if not (type(X) in (np.ndarray, np.memmap) and X.ndim == 2):
@@ -104,13 +131,13 @@ class Partitions:
         return rows, labels
 
     def _cut_lazy(self, X: Any, y: Any) -> tuple[list[Any], list[Any]]:
-        rows, self.n_features = _delayed_parts(X), X.shape[1]
-        if not hasattr(y, "__dask_graph__"):
+        rows, self.n_features = partitions_of(X), X.shape[1]
+        if not is_lazy(y):
             ends = np.cumsum(self._each(len, rows))
             return rows, self._sent_once(np.split(encode_labels(y, ends[-1])[1], ends[:-1]))
         if all(hasattr(each, "chunks") for each in (X, y)) and y.shape[0] == X.shape[0]:
             y = y.rechunk({0: X.chunks[0]})
-        if len(labels := _delayed_parts(y)) != len(rows):
+        if len(labels := partitions_of(y)) != len(rows):
             raise ValueError(
                 f"X has {len(rows)} partitions and y has {len(labels)}. Take both from one "
                 "collection, or compute y."
@@ -124,7 +151,8 @@ class Partitions:
 
     def _sent_once(self, parts: list[Any]) -> list[Any]:
         """Keep parts on the workers. Unlike scattered data, Dask can restore them after a loss."""
-        return _submitted(self._dask.persist, [self._opaque(part) for part in parts])
+        with without_size_warning():
+            return list(self._dask.persist(*map(self._opaque, parts)))
 
     def _each(
         self,
@@ -144,7 +172,8 @@ class Partitions:
         while merge and len(lazy) > 1:
             shared = self._opaque(_Task(merge))
             lazy = [call(shared, lazy[group]) for group in row_blocks(len(lazy), FAN_IN)]
-        return _submitted(self._dask.compute, lazy)
+        with without_size_warning():
+            return list(self._dask.compute(*lazy))
 
     def map(
         self,
@@ -156,7 +185,7 @@ class Partitions:
 
         ``merge``, which must be associative, reduces the outcomes to one where they arise.
         """
-        given = [(int(self.starts[number]), argument) for number, argument in arguments.items()]
+        given = [(int(self.starts[n]), self._checksums[n], each) for n, each in arguments.items()]
         rows, labels = ([parts[n] for n in arguments] for parts in (self._rows, self._labels))
         return self._each(partial(_run, task, self._names), rows, labels, given, merge=merge)
 

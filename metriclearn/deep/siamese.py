@@ -6,6 +6,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from metriclearn._lazy import in_memory
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_complete,
@@ -273,6 +274,7 @@ class Siamese(BaseSiamese):
             The fitted estimator.
         """
         with unchanged_on_error(self):
+            X, y = in_memory(X, y)
             data = self._labelled(X, self._training_samples(X), y)
             self._train(data, self._validation(X_val, y_val))
         return self
@@ -310,6 +312,7 @@ class Siamese(BaseSiamese):
             The fitted estimator.
         """
         with unchanged_on_error(self):
+            X, y = in_memory(X, y)
             data = self._labelled(X, self._training_samples(X, is_partial=True), y)
             self._train(data, self._validation(X_val, y_val), True, classes)
         return self

@@ -5,8 +5,7 @@ from metriclearn.linear._penalised_pairs import PenalisedPairs as PenalisedPairs
 from metriclearn.linear.covariance import Covariance
 from metriclearn.linear.itml import ITML
 from metriclearn.linear.lfda import LFDA
-from metriclearn.linear.lmnn import LMNN
-from metriclearn.linear.lmnn_classifier import LMNNClassifier
+from metriclearn.linear.lmnn import LMNN, LMNNClassifier
 from metriclearn.linear.lmnn_cv import LMNNCV
 from metriclearn.linear.lsml import LSML
 from metriclearn.linear.mlkr import MLKR

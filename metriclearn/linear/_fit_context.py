@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._lazy import in_memory
 from metriclearn._linalg import take_rows
 from metriclearn._progress import progress_bar
 from metriclearn._threads import Workers, start_workers
-from metriclearn._typing import Array, Samples
+from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_indices, check_weights, encode_labels
 from metriclearn.constraints import NO_TWO_ALIKE, ClassRanges, group_by_class, order_by_content
 from metriclearn.linear._prior import Known, Prior, choose_prior
@@ -72,6 +73,13 @@ def in_class_order(X: Samples, y: ArrayLike) -> tuple[Samples, ClassRanges]:
     return take_rows(X, classes.order), classes
 
 
+def labelled_rows(learner: Any, X: SamplesLike, y: ArrayLike) -> tuple[Samples, ClassRanges, int]:
+    """Validate the arguments of ``fit``, and return them ``in_class_order`` with the rank."""
+    X, y = in_memory(X, y)
+    rows, n_components = learner._validate_training_samples(X)
+    return *in_class_order(rows, y), n_components
+
+
 def rows_to_keep(X: Samples, constrained: Array, has_prior: bool) -> Array:
     """Return the sorted rows that constraints name, and with a prior a sample of the others.
 
@@ -95,6 +103,7 @@ def distinct_constraints(
     has_prior: bool = True,
 ) -> tuple[Array, Array, Array]:
     """Return the rows to keep, each constraint once as indices into them, and its total weight."""
+    listed, sample_weight = in_memory(listed, sample_weight)
     indices = check_indices(name, listed, width, X.shape[0])
     weights = check_weights(sample_weight, len(indices))
     indices, copies = np.unique(indices[weights > 0], axis=0, return_inverse=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._lazy import in_memory
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
     check_count,
@@ -29,7 +30,7 @@ from metriclearn.constraints import (
 from metriclearn.distances import identical_rows
 from metriclearn.linear._fit_context import (
     FitContext,
-    in_class_order,
+    labelled_rows,
     open_context,
     ranking_tolerance,
     rows_to_keep,
@@ -67,6 +68,18 @@ class WeightedPairs(NamedTuple):
         """Select by a mask or by positions."""
         positions = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         return WeightedPairs(self.pairs.take(positions, axis=0), self.weights[positions])
+
+
+def read_pairs(
+    pairs: ArrayLike, same: ArrayLike, sample_weight: ArrayLike | None, n_rows: int
+) -> tuple[WeightedPairs, WeightedPairs]:
+    """Validate the arguments of ``fit_pairs``, and return the similar and the dissimilar ones."""
+    pairs, same, sample_weight = in_memory(pairs, same, sample_weight)
+    listed = check_indices("pairs", pairs, 2, n_rows)
+    is_similar = check_pair_labels(same, len(listed))
+    weighted = WeightedPairs(listed, check_weights(sample_weight, len(listed)))
+    counts = weighted.weights > 0
+    return weighted.where(counts & is_similar), weighted.where(counts & ~is_similar)
 
 
 def _separable(X: Samples, dissimilar: WeightedPairs) -> tuple[WeightedPairs, int]:
@@ -155,8 +168,8 @@ class PairLearner(IterativeLearner):
             return self.fit_pairs(X, y.pairs, y.same, y.sample_weight)
         with unchanged_on_error(self):
             self._check_parameters()
-            X, n_components = self._validate_training_samples(X)
-            (X, classes), generator = in_class_order(X, y), make_generator(self.random_state)
+            X, classes, n_components = labelled_rows(self, X, y)
+            generator = make_generator(self.random_state)
             n_pairs = self.n_pairs or default_count(X.shape[0])
             similar, dissimilar = map(
                 WeightedPairs.unweighted, sample_pairs(classes, n_pairs, generator)
@@ -214,13 +227,7 @@ class PairLearner(IterativeLearner):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
-            listed = check_indices("pairs", pairs, 2, X.shape[0])
-            is_similar = check_pair_labels(same, len(listed))
-            weighted = WeightedPairs(listed, check_weights(sample_weight, len(listed)))
-            counts = weighted.weights > 0
-            similar, dissimilar = (
-                weighted.where(counts & kind) for kind in (is_similar, ~is_similar)
-            )
+            similar, dissimilar = read_pairs(pairs, same, sample_weight, X.shape[0])
             dissimilar, n_skipped = _separable(X, dissimilar)
             known = None
             if len(similar.pairs) == 0 and self._needs_both_kinds:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import Tags
 
+from metriclearn._lazy import in_memory
 from metriclearn._linalg import take_rows
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import check_flag, unchanged_on_error
@@ -90,7 +91,7 @@ class Covariance(LinearLearner):
             The fitted learner.
         """
         with unchanged_on_error(self):
-            X, n_components = self._validate_training_samples(X)
+            X, n_components = self._validate_training_samples(*in_memory(X))
             check_flag("variance_floor", self.variance_floor)
             with open_context(self, take_rows(X, order_by_content(X)), "diagonal", None) as context:
                 variances = feature_variances(context.X)

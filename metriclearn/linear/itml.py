@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from metriclearn._lazy import in_fixed_order, in_memory
 from metriclearn._linalg import dense
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
@@ -265,6 +266,7 @@ class ITML(PairLearner):
         self
             The fitted learner.
         """
+        X, y = in_memory(X, y)
         with self._updating(X) as rows:
             names, codes = read_labels(y, rows.shape[0])
             labels, is_ready = names[codes], _has_both_kinds(codes) and self._waiting is None
@@ -308,5 +310,5 @@ class ITML(PairLearner):
         self
             The fitted learner.
         """
-        with self._updating(X):
+        with self._updating(X := in_fixed_order(X)):
             return self.fit_pairs(X, pairs, same, sample_weight)

@@ -12,7 +12,7 @@ from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_count, check_number, check_option, unchanged_on_error
 from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.distances import own_rows, pairwise_distances, search_neighbors, within_scatter
-from metriclearn.linear._fit_context import in_class_order, open_context
+from metriclearn.linear._fit_context import labelled_rows, open_context
 from metriclearn.linear._prior import PRIORS
 from metriclearn.linear._whitening import ShrunkWhitener
 
@@ -129,8 +129,8 @@ class LFDA(LinearLearner):
             check_option("embedding", self.embedding, EMBEDDINGS)
             check_number("shrinkage", self.shrinkage, high=1, allow_low=True)
             check_option("prior", self.prior, PRIORS)
-            X, n_components = self._validate_training_samples(X)
-            (X, classes), n_rows = in_class_order(X, y), X.shape[0]
+            X, classes, n_components = labelled_rows(self, X, y)
+            n_rows = X.shape[0]
             with open_context(self, X, self.prior, classes) as context:
                 working, workers = context.working_basis(), context.workers
                 whitener = ShrunkWhitener(working, self.shrinkage, context.floors_in(working))

@@ -1,7 +1,7 @@
 """LMNN, with its parameters chosen by cross-validation."""
 
 import warnings
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from metriclearn._validation import check_count, check_number, unchanged_on_erro
 from metriclearn.base import estimator_parameters
 from metriclearn.constraints import find_targets
 from metriclearn.linear._fit_context import FitContext, in_class_order
-from metriclearn.linear._lmnn_pass import FromLabels, PassSolver
 from metriclearn.linear._prior import choose_prior
 from metriclearn.linear._tuning import (
     Fold,
@@ -24,7 +23,7 @@ from metriclearn.linear._tuning import (
     nearest_to,
     split_items,
 )
-from metriclearn.linear.lmnn import LMNN
+from metriclearn.linear.lmnn import LMNN, FromLabels, PassSolver
 from metriclearn.solvers.solution import History
 
 # A fold's metric only ranks neighbours, and that ranking settles long before its bound does.
@@ -53,7 +52,8 @@ class _Path:
             start = self._factors[firsts[int(np.argmin(changes))]] if firsts else None
             n_steps = STEPS_FROM_OTHER_VALUES if firsts else STEPS_FROM_NOTHING
         targets = find_targets(space, self._classes, n_neighbors, self._solver.workers)
-        solver = replace(self._solver, alpha=alpha, max_iter=n_steps, history=History())
+        solver = self._solver
+        solver.settings = solver.settings._replace(alpha=alpha, max_iter=n_steps)
         solution = solver.solve(FromLabels(targets, self._classes), start, FOLD_TOL)
         self._factors[key] = solution.factor
         return solution.factor
@@ -223,7 +223,9 @@ class LMNNCV(TunedLearner):
                 prior, paths = choose_prior(rows, self.prior, classes, workers), []
                 for fold in folds:
                     context = FitContext(fold.X, prior.scales, workers, History(), *prior[2:])
-                    paths.append(_Path(fold, learner._solver_in(context, n_components, "threads")))
+                    paths.append(
+                        _Path(fold, PassSolver(context, learner._settings(n_components, "threads")))
+                    )
                 best = self._search(
                     lambda chosen: np.concatenate([path.losses(chosen) for path in paths]),
                     [fold.held for fold in folds],

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._lazy import in_fixed_order, in_memory
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_indices, check_number, unchanged_on_error
 from metriclearn.base import estimator_parameters
@@ -227,5 +228,6 @@ class LSML(PairLearner):
         self
             The fitted learner.
         """
+        X, (triplets, sample_weight) = in_fixed_order(X), in_memory(triplets, sample_weight)
         listed = check_indices("triplets", triplets, 3, np.shape(X)[0])
         return self.fit_quadruplets(X, listed[:, [0, 1, 0, 2]], sample_weight)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_X_y
 
+from metriclearn._lazy import in_memory
 from metriclearn._linalg import content_keys, take_rows
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import check_complete, unchanged_on_error
@@ -116,6 +117,7 @@ class MLKR(SoftNeighborLearner):
         """
         with unchanged_on_error(self):
             self._check_parameters()
+            X, y = in_memory(X, y)
             X, n_components = self._validate_training_samples(X)
             X, y = check_X_y(
                 X, check_complete(y, "y"), accept_sparse="csr", y_numeric=True, estimator=self

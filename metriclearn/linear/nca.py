@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from metriclearn._typing import SamplesLike
 from metriclearn._validation import unchanged_on_error
-from metriclearn.linear._fit_context import in_class_order, open_context
+from metriclearn.linear._fit_context import labelled_rows, open_context
 from metriclearn.linear._soft_neighbors import SoftNeighborLearner
 
 
@@ -111,8 +111,7 @@ class NCA(SoftNeighborLearner):
         """
         with unchanged_on_error(self):
             self._check_parameters()
-            X, n_components = self._validate_training_samples(X)
-            X, classes = in_class_order(X, y)
+            X, classes, n_components = labelled_rows(self, X, y)
             with open_context(self, X, self.prior, classes) as context:
                 self._solve(
                     context, classes.order, classes.of_each_row()[:, 0], False, n_components

@@ -6,14 +6,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._lazy import in_memory
 from metriclearn._linalg import take_rows
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
-    check_indices,
     check_number,
     check_option,
-    check_pair_labels,
-    check_weights,
     read_labels,
     unchanged_on_error,
 )
@@ -26,7 +24,8 @@ from metriclearn.constraints import (
     order_by_content,
 )
 from metriclearn.distances import within_scatter
-from metriclearn.linear._fit_context import FitContext, in_class_order, open_context, rows_to_keep
+from metriclearn.linear._fit_context import FitContext, labelled_rows, open_context, rows_to_keep
+from metriclearn.linear._pair_learner import read_pairs
 from metriclearn.linear._prior import PRIORS, KnownPairs, distinct_pairs, scarcity
 from metriclearn.linear._whitening import ShrunkWhitener
 
@@ -95,11 +94,10 @@ class RCA(LinearLearner):
 
     _stored = ("shrinkage_",)
 
-    def _validated(self, X: SamplesLike) -> tuple[Samples, int]:
+    def _check_parameters(self) -> None:
         if self.shrinkage != "auto":
             check_number("shrinkage", self.shrinkage, high=1, allow_low=True)
         check_option("prior", self.prior, PRIORS)
-        return self._validate_training_samples(X)
 
     @property
     def _prior(self) -> str:
@@ -145,8 +143,8 @@ class RCA(LinearLearner):
         if isinstance(y, PairConstraints):
             return self.fit_pairs(X, y.pairs, y.same, y.sample_weight)
         with unchanged_on_error(self):
-            X, n_components = self._validated(X)
-            X, classes = in_class_order(X, y)
+            self._check_parameters()
+            X, classes, n_components = labelled_rows(self, X, y)
             with open_context(self, X, self._prior, classes) as context:
                 self._whiten(context, classes, n_components)
         return self
@@ -168,7 +166,9 @@ class RCA(LinearLearner):
             The fitted learner.
         """
         with unchanged_on_error(self):
-            X, n_components = self._validated(X)
+            X, chunks = in_memory(X, chunks)
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
             numbers, groups = read_labels(chunks, X.shape[0])
             if numbers.dtype.kind not in "iuf" or numbers.max() < 0:
                 raise ValueError("chunks must hold integers, of which some are not negative.")
@@ -205,12 +205,11 @@ class RCA(LinearLearner):
             The fitted learner.
         """
         with unchanged_on_error(self):
-            X, n_components = self._validated(X)
-            listed = check_indices("pairs", pairs, 2, X.shape[0])
-            is_similar = check_pair_labels(same, len(listed))
-            counts = check_weights(sample_weight, len(listed)) > 0
-            kinds = [distinct_pairs(listed[counts & kind]) for kind in (is_similar, ~is_similar)]
+            self._check_parameters()
+            X, n_components = self._validate_training_samples(X)
+            given = read_pairs(pairs, same, sample_weight, X.shape[0])
+            kinds = [distinct_pairs(kind.pairs) for kind in given]
             known = KnownPairs(*kinds) if all(map(len, kinds)) else None
             groups = linked_groups(kinds[0], X.shape[0])
-            self._fit_groups(X, groups, listed[counts], known, n_components)
+            self._fit_groups(X, groups, np.vstack(kinds), known, n_components)
         return self

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._lazy import in_memory
 from metriclearn._linalg import content_keys, dense, take_rows
 from metriclearn._threads import Workers, start_workers
 from metriclearn._typing import Array, SamplesLike
@@ -154,6 +155,7 @@ class RFM(LinearLearner):
         """
         with unchanged_on_error(self), start_workers(1) as workers:
             self._check_parameters()
+            X, y = in_memory(X, y)
             X, n_components = self._validate_training_samples(X)
             if not self.diagonal and X.shape[1] > MOST_DIMENSIONS:
                 raise ValueError(

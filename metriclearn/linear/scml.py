@@ -23,7 +23,7 @@ from metriclearn.distances import differences, make_points, pair_scatter, search
 from metriclearn.linear._fit_context import (
     FitContext,
     distinct_constraints,
-    in_class_order,
+    labelled_rows,
     open_context,
 )
 from metriclearn.linear._prior import PRIORS
@@ -208,8 +208,7 @@ class SCML(IterativeLearner):
         """
         with unchanged_on_error(self):
             self._check_parameters()
-            X, n_components = self._validate_training_samples(X)
-            X, classes = in_class_order(X, y)
+            X, classes, n_components = labelled_rows(self, X, y)
             check_class_sizes(classes.sizes, self.n_neighbors)
             with open_context(self, X, self.prior, classes) as context:
                 working, counts = context.working_basis(), (self.n_neighbors, self.n_impostors)

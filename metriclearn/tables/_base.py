@@ -9,6 +9,7 @@ from sklearn.base import clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from metriclearn._lazy import in_memory
 from metriclearn._linalg import content_keys
 from metriclearn._threads import Workers, row_blocks, start_workers
 from metriclearn._typing import Array, SamplesLike
@@ -127,6 +128,7 @@ class MetricPredictor(MetricLearner):
 
         with unchanged_on_error(self), start_workers(self.n_jobs) as workers:
             self._check_parameters()
+            X, y, sample_weight = in_memory(X, y, sample_weight)
             weights = check_weights(sample_weight, len(split_columns(X)[0]), "row")
             validate_data(self, X, skip_check_array=True)
             outputs, weights = self._read_y(y, weights)

@@ -7,7 +7,7 @@ from metriclearn import LMNN
 from metriclearn.constraints import impostors
 from metriclearn.distances import _tree_index, nearest_neighbors
 from metriclearn.distances._tree_index import TreeIndex
-from metriclearn.linear import _lmnn_pass
+from metriclearn.linear.lmnn import _pass
 from tests.oracles import LargeMarginProblem, squared_distances
 from tests.support import seeds
 
@@ -83,7 +83,7 @@ def test_a_sampled_start_and_a_draft_search_leave_the_certificate_true(
     options = {"alpha": alpha, "prior": "diagonal", "n_passes": 1}
     optimum = LMNN(tol=1e-4, **options).fit(X, y).objective_
     always_a_tree()
-    monkeypatch.setattr(_lmnn_pass, "_sampling_step", lambda hinge: 6)
+    monkeypatch.setattr(_pass, "_sampling_step", lambda hinge: 6)
     model = LMNN(n_jobs=1, **options).fit(X, y)
     value = LargeMarginProblem(X, y, alpha=alpha).value(model.components_)
     assert model.converged_

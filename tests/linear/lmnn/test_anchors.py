@@ -19,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 from metriclearn import LMNN, MLKR, NCA, LMNNClassifier
 from metriclearn.backends import partitions
 from metriclearn.constraints._anchors import stratified_counts, stratified_rows
-from metriclearn.linear import _lmnn_pool, lmnn
+from metriclearn.linear.lmnn import _pool
 from tests.oracles import LargeMarginProblem, all_triplets, squared_distances, target_pairs
 from tests.support import assert_same_metric, blobs, seeds, small_problem
 
@@ -31,7 +31,7 @@ ANCHORED = {"max_anchors": 100, "random_state": 0}
 def small_sample():
     """Otherwise these rows would all be in memory from the start."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lmnn, "PRIOR_ROWS", 10)
+        patch.setattr(_pool, "PRIOR_ROWS", 10)
         yield
 
 
@@ -116,8 +116,8 @@ def test_a_memmap_is_not_copied(tmp_path, monkeypatch):
 
 
 def test_a_full_pool_stops_the_fit_with_its_true_gap(monkeypatch):
-    monkeypatch.setattr(_lmnn_pool, "MOST_POOL_ENTRIES", 0)
-    monkeypatch.setattr(_lmnn_pool, "MOST_ROWS_PER_ANCHOR", 4)
+    monkeypatch.setattr(_pool, "MOST_POOL_ENTRIES", 0)
+    monkeypatch.setattr(_pool, "MOST_ROWS_PER_ANCHOR", 4)
     with pytest.warns(ConvergenceWarning, match="limit of 400 rows"):
         model = LMNN(n_passes=1, **ANCHORED).fit(X, Y)
     best = LMNN(n_passes=1, **ANCHORED)
@@ -166,7 +166,7 @@ def test_a_dask_frame_keeps_its_names_and_stays_lazy(parquet):
 
 def test_a_worker_killed_in_the_last_scan_changes_nothing(parquet, monkeypatch):
     model = LMNN(n_passes=1, **ANCHORED)
-    find_impostors, scans = _lmnn_pool.find_impostors, []
+    find_impostors, scans = _pool.find_impostors, []
 
     def scan(*arguments):
         scans.append(None)
@@ -174,7 +174,7 @@ def test_a_worker_killed_in_the_last_scan_changes_nothing(parquet, monkeypatch):
             os.kill(victim, signal.SIGKILL)
         return find_impostors(*arguments)
 
-    monkeypatch.setattr(_lmnn_pool, "find_impostors", scan)
+    monkeypatch.setattr(_pool, "find_impostors", scan)
     last = 0
     expected = model.fit(*parquet).components_
     last = 2 * len(scans)

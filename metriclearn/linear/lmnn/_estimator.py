@@ -1,15 +1,14 @@
 """Large margin nearest neighbour."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import KW_ONLY
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metriclearn._lazy import is_lazy
 from metriclearn._threads import start_workers
-from metriclearn._typing import Array, Samples, SamplesLike
+from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_count,
     check_number,
@@ -17,28 +16,44 @@ from metriclearn._validation import (
     make_generator,
     unchanged_on_error,
 )
-from metriclearn.backends import BACKENDS, open_backend
-from metriclearn.backends.partitions import Partitions
-from metriclearn.base import IterativeLearner, estimator_parameters, is_lazy
-from metriclearn.constraints import ClassRanges, check_class_sizes, find_targets
+from metriclearn.backends import BACKENDS
+from metriclearn.backends.partitions import ChangedPartitionError, Partitions
+from metriclearn.base import IterativeLearner, estimator_parameters
+from metriclearn.constraints import check_class_sizes
 from metriclearn.distances import PairList
 from metriclearn.linear._fit_context import (
-    FitContext,
     distinct_constraints,
-    in_class_order,
+    labelled_rows,
     open_context,
     ranking_tolerance,
 )
-from metriclearn.linear._lmnn_pass import FromLabels, FromTriplets, PassSolver
-from metriclearn.linear._lmnn_pool import Pool, class_ranges
-from metriclearn.linear._prior import PRIORS, choose_prior
-from metriclearn.linear._scans import draw_sample
-from metriclearn.linear._working_basis import WorkingBasis, check_dimensions
+from metriclearn.linear._prior import PRIORS
+from metriclearn.linear._working_basis import check_dimensions
+from metriclearn.linear.lmnn._in_memory import InMemory
+from metriclearn.linear.lmnn._pass import FromTriplets, PassSolver, Settings
+from metriclearn.linear.lmnn._pool import Pool, class_ranges, first_sample
 from metriclearn.solvers.solution import History, Solution
 
 SOLVERS = ("auto", "lbfgs", "projected_gradient", "cvxpy")
-# With max_anchors, the prior comes from a sample of this many more rows than there are features.
-PRIOR_ROWS = 2000
+# The components, the last pass's solution and the log of all.
+Outcome = tuple[Array, Solution, History]
+
+
+class Passes(Protocol):
+    """The training rows, as the loop over passes sees them. Each kind has its own coordinates."""
+
+    history: History
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the objective of every pass, and not only the last, counts all rows."""
+
+    def choose_targets(self, factor: Array | None, n_neighbors: int, /) -> None:
+        """Choose the targets under a map, or under the prior if there is none yet."""
+
+    def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution: ...
+    def from_features(self, components: Array) -> Array: ...
+    def to_features(self, factor: Array, is_last: bool) -> Array: ...
 
 
 @estimator_parameters
@@ -97,111 +112,63 @@ class BaseLMNN(IterativeLearner):
         with unchanged_on_error(self):
             self._check_parameters()
             if self.max_anchors and (is_lazy(X) or np.shape(X)[:1] > (self.max_anchors,)):
-                self._fit_by_scans(X, y, self.max_anchors)
-                return self
-            X, n_components = self._validate_training_samples(X)
-            X, classes = in_class_order(X, y)
-            check_class_sizes(classes.sizes, self.n_neighbors)
-            with self._pass_solver(X, classes, n_components) as solver:
-                working = solver.working
-                solutions: list[Solution] = []
-                starts = self._warm_starts(working)
-                # The published problem takes its targets in the features' own units.
-                space = working.rows if self.alpha else X
-                for index in range(self.n_passes):
-                    targets = find_targets(space, classes, self.n_neighbors, solver.workers)
-                    start = solutions[-1].factor if solutions else None
-                    start = starts[index] if index < len(starts) else start
-                    is_last = index + 1 == self.n_passes
-                    tol = self.tol if is_last else ranking_tolerance(self.tol)
-                    solutions.append(solver.solve(FromLabels(targets, classes), start, tol))
-                    if is_last or solutions[-1].objective == 0:  # nothing is left to rank
-                        break
-                    space = working.rows @ solutions[-1].factor.T
-                self._finish(solver, solutions)
+                with start_workers(self.n_jobs) as workers:
+                    is_frame = hasattr(X, "columns") and not is_lazy(X)
+                    given = self._validate_numbers(X) if is_frame else X
+                    data = Partitions(given, y, self.backend == "dask", workers)
+                    check_class_sizes(data.class_sizes, self.n_neighbors)
+                    try:
+                        outcome = self._run_on_partitions(X, data, self.max_anchors)
+                    except ChangedPartitionError:
+                        data.persist()
+                        outcome = self._run_on_partitions(X, data, self.max_anchors)
+            else:
+                X, classes, n_components = labelled_rows(self, X, y)
+                check_class_sizes(classes.sizes, self.n_neighbors)
+                with open_context(self, X, self._prior, classes) as context:
+                    solver = PassSolver(context, self._settings(n_components, self.backend))
+                    outcome = self._run_passes(InMemory(solver, classes, X), self.n_passes)
+            self._store(*outcome)
         return self
-
-    def _fit_by_scans(self, X: SamplesLike, y: ArrayLike, n_anchors: int) -> None:
-        with start_workers(self.n_jobs) as workers:
-            is_frame = hasattr(X, "columns") and not is_lazy(X)
-            given = self._validate_numbers(X) if is_frame else X
-            data = Partitions(given, y, self.backend == "dask", workers)
-            check_class_sizes(data.class_sizes, self.n_neighbors)
-            n_rows = int(data.sizes.sum())
-            # A few more rows cost less in memory than in scans.
-            n_sampled = n_rows if n_rows <= 4 * n_anchors else PRIOR_ROWS + data.n_features
-            sample = draw_sample(data, n_anchors, n_sampled, make_generator(self.random_state))
-            rows, n_components = self._validate_training_samples(sample.rows.values)
-            check_dimensions(rows)
-            self._check_columns(X, reset=True)
-            self.mean_, self.var_ = sample.means, sample.variances
-            with open_context(self, rows, self._prior, class_ranges(sample.rows)) as context:
-
-                def solver_for(pooled: Samples) -> PassSolver:
-                    # Without a prior, a feature that the sample holds constant must count too.
-                    scales = (
-                        context.scales
-                        if self.alpha
-                        else choose_prior(pooled.astype(float), "diagonal", None, workers).scales
-                    )
-                    own = context._replace(X=pooled, scales=scales, history=History())
-                    return self._solver_in(own, n_components, "threads")
-
-                pool = Pool(
-                    data, sample, solver_for, self.margin, self.push_weight, context.history
-                )
-                starts = self._last_fit()
-                space = np.diag(context.scales if self.alpha else np.ones(data.n_features))
-                earlier: list[Array] = []
-                for index in range(self.n_passes):
-                    pool.choose_targets(space, self.n_neighbors)
-                    start = starts[index] if index < len(starts) else space if index else None
-                    if index + 1 < self.n_passes:
-                        space = pool.rank(start, ranking_tolerance(self.tol), self.max_iter).factor
-                        earlier.append(space)
-                last = pool.certify(start, self.tol, self.max_iter)
-        self._earlier_passes: list[Array] = earlier
-        self.anchors_: Array | None = np.sort(sample.anchors)
-        self._store(last.factor, last, context.history)
 
     @property
     def _prior(self) -> str:
         return self.prior if self.alpha else "diagonal"
 
-    def _solver_in(self, context: FitContext, n_components: int, backend: str) -> PassSolver:
-        return PassSolver(
-            working := context.working_basis(),
-            n_components,
-            float(self.margin),
-            float(self.push_weight),
-            float(self.alpha),
-            self.solver,
-            self.max_iter,
-            context.workers,
-            context.history,
-            open_backend(backend, working.rows, self.device),
+    def _settings(self, n_components: int, backend: str) -> Settings:
+        margin, push, alpha = map(float, (self.margin, self.push_weight, self.alpha))
+        return Settings(
+            n_components, margin, push, alpha, self.solver, self.max_iter, backend, self.device
         )
 
-    @contextmanager
-    def _pass_solver(
-        self, X: Samples, classes: ClassRanges | None, n_components: int, rows: Array | None = None
-    ) -> Iterator[PassSolver]:
-        with open_context(self, X, self._prior, classes, rows) as context:
-            yield self._solver_in(context, n_components, self.backend if classes else "threads")
+    def _run_on_partitions(self, X: SamplesLike, data: Partitions, n_anchors: int) -> Outcome:
+        sample = first_sample(data, n_anchors, make_generator(self.random_state))
+        rows, n_components = self._validate_training_samples(sample.rows.values)
+        check_dimensions(rows)
+        self._check_columns(X, reset=True)
+        self.mean_, self.var_ = sample.means, sample.variances
+        with open_context(self, rows, self._prior, class_ranges(sample.rows)) as context:
+            pool = Pool(data, sample, context, self._settings(n_components, "threads"))
+            return self._run_passes(pool, self.n_passes, np.sort(sample.anchors))
 
-    def _last_fit(self) -> list[Array]:
-        """Return where each pass of the last fit ended, for the same pass to start from."""
-        return [*self._earlier_passes, self.components_] if self._starts_warm() else []
-
-    def _warm_starts(self, working: WorkingBasis) -> list[Array]:
-        return [working.from_features(rows) for rows in self._last_fit()]
-
-    def _finish(self, solver: PassSolver, solutions: list[Solution]) -> None:
-        *earlier, last = solutions
-        self._earlier_passes = [solver.working.to_features(solution.factor) for solution in earlier]
-        self.anchors_ = None
-        components = solver.working.components(last.factor, solver.n_components)
-        self._store(components, last, solver.history)
+    def _run_passes(self, passes: Passes, n_passes: int, anchors: Array | None = None) -> Outcome:
+        """Choose targets and solve for them, in turn. A warm pass starts where its like ended."""
+        starts: list[Array] = (
+            [*self._earlier_passes, self.components_] if self._starts_warm() else []
+        )
+        factor, earlier = None, []
+        for index in range(n_passes):
+            passes.choose_targets(factor, self.n_neighbors)
+            start = passes.from_features(starts[index]) if index < len(starts) else factor
+            is_last = index + 1 == n_passes
+            tol = self.tol if is_last else ranking_tolerance(self.tol)
+            solution = passes.solve(start, tol, is_last)
+            if is_last or (solution.objective == 0 and passes.is_whole):  # nothing is left to rank
+                break
+            earlier.append(passes.to_features(factor := solution.factor, is_last=False))
+        self._earlier_passes: list[Array] = earlier
+        self.anchors_ = anchors
+        return passes.to_features(solution.factor, is_last=True), solution, passes.history
 
 
 class LMNN(BaseLMNN):
@@ -337,10 +304,9 @@ class LMNN(BaseLMNN):
                 "triplets", X, triplets, 3, sample_weight, has_prior=self.alpha > 0
             )
             targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), len(rows))
-            with self._pass_solver(X, None, n_components, rows) as solver:
-                starts = self._warm_starts(solver.working)
-                start = starts[-1] if starts else None
-                self._finish(
-                    solver, [solver.solve(FromTriplets(targets, listed, weights), start, self.tol)]
-                )
+            with open_context(self, X, self._prior, None, rows) as context:
+                solver = PassSolver(context, self._settings(n_components, "threads"))
+                known = FromTriplets(targets, listed, weights)
+                outcome = self._run_passes(InMemory(solver, known, X), 1)
+            self._store(*outcome)
         return self

@@ -8,13 +8,14 @@ from numpy.typing import ArrayLike
 from scipy.special import softmax
 from sklearn.base import ClassifierMixin
 
+from metriclearn._lazy import in_memory, is_lazy
 from metriclearn._threads import start_workers
 from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import check_option, encode_labels, unchanged_on_error
+from metriclearn._validation import check_option, read_labels, unchanged_on_error
 from metriclearn.base import estimator_parameters
 from metriclearn.constraints import ClassRanges, order_by_content
 from metriclearn.distances import nearest_neighbors, starts_of
-from metriclearn.linear.lmnn import BaseLMNN
+from metriclearn.linear.lmnn._estimator import BaseLMNN
 from metriclearn.objectives.energy import energies, target_reaches
 
 
@@ -22,60 +23,17 @@ from metriclearn.objectives.energy import energies, target_reaches
 class LMNNClassifier(ClassifierMixin, BaseLMNN):
     """A nearest-neighbour classifier that learns the LMNN metric.
 
-    With d(i, j) the squared distance under a positive semidefinite A, it minimises::
-
-        (1 - push_weight) Σ d(i, j)  +  push_weight Σ [margin + d(i, j) - d(i, l)]₊
-            +  alpha (tr(A A₀⁻¹) - log det(A A₀⁻¹) - n_features)
-
-    over each row i, its target neighbours j and every row l of another class.
-    It keeps the transformed training rows, and predicts from them. See :doc:`/lmnn`.
+    It solves the problem of :class:`LMNN`, keeps the transformed training rows, and predicts from
+    them. See :doc:`/lmnn`.
 
     Parameters
     ----------
     n_neighbors : int, default=3
         The number of target neighbours in training, and of voting neighbours in prediction.
-    center : bool, default=False
-        Subtract ``mean_`` in ``transform``. Distances stay the same, and survive a cast to float32
-        even if a feature lies far from zero.
-    margin : float, default=1.0
-        How far impostors must stay beyond the targets, in squared distance. Under the prior, the
-        mean target is 1 away. With ``alpha=0`` the margin only scales the metric.
-    push_weight : float, default=0.5
-        The weight of the impostors against that of the targets, strictly between 0 and 1.
-    alpha : float, default=10.0
-        The strength of the pull towards the prior A₀, which keeps A at full rank.
-    prior : {"auto", "diagonal", "isotropic"}, default="auto"
-        The prior A₀ is Euclidean on standardised features ("diagonal") or on the features as given
-        ("isotropic"). "auto" takes the second only where it gives plainly better neighbours on the
-        training labels.
-    n_passes : int, default=3
-        The first pass chooses targets under the prior, or by Euclidean distance if ``alpha=0``.
-        Each later pass chooses them under the metric just learned.
-    max_anchors : int, optional
-        Sum the loss over a stratified sample of this many rows. Their targets and impostors still
-        come from all rows, so the time grows in proportion to the rows. Defaults to every row.
-    n_components : int, optional
-        The number of rows of ``components_``. Defaults to the number of features. Fewer make the
-        problem non-convex.
-    solver : {"auto", "lbfgs", "projected_gradient", "cvxpy"}, default="auto"
-        All reach the same optimum. "auto" is "lbfgs", the fastest.
-    tol : float, default=1e-2
-        Stop once ``duality_gap_`` is at most this.
-    max_iter : int, default=10000
-        The most iterations in each pass.
-    warm_start : bool, default=False
-        Start from the last fit. The problem stays the same.
-    backend : {"threads", "dask", "torch"}, default="threads"
-        Where :meth:`fit` searches for impostors and sums over them. See :doc:`/large_problems`.
-    device : str or torch.device, default="auto"
-        The device of ``backend="torch"``. "auto" takes a GPU if there is one.
-    n_jobs : int, optional
-        The number of threads. None takes as many as BLAS is allowed, and -1 takes every core. The
-        result does not depend on it.
-    verbose : bool, default=False
-        Show a progress bar with the objective and the gap.
-    random_state : int, RandomState or Generator, optional
-        Seeds the sample of ``max_anchors``. The fit is otherwise deterministic.
+    center, margin, push_weight, alpha, prior, n_passes, max_anchors, n_components : optional
+        The problem, as for :class:`LMNN`.
+    solver, tol, max_iter, warm_start, backend, device, n_jobs, verbose, random_state : optional
+        How it is solved, as for :class:`LMNN`.
     rule : {"knn", "energy"}, default="knn"
         "knn" takes the vote of the nearest rows, and a tie goes to the first class, as in
         scikit-learn. "energy" takes the label under which the query would add the least LMNN loss.
@@ -85,31 +43,7 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     classes_ : ndarray of shape (n_classes,)
         The class labels, sorted.
     components_ : ndarray of shape (n_components, n_features)
-        The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
-        variance.
-    anchors_ : ndarray of int, or None
-        The rows over which the loss was summed, or None if it was over all.
-    objective_ : float
-        The objective of the last pass, over every triplet.
-    duality_gap_ : float
-        (objective - proven lower bound) / objective, or NaN if ``n_components`` limits the rank.
-    converged_ : bool
-        Whether the last pass met ``tol``.
-    n_iter_ : int
-        The number of iterations over all passes.
-    history_ : list of dict
-        The "pass", "iteration", "seconds", "objective" and "duality_gap" after each complete search
-        for impostors.
-    prior_ : str
-        The kind of prior that was chosen. It has no effect if ``alpha=0``.
-    feature_importances_ : ndarray of shape (n_features,)
-        Each feature's variance times its entry on the diagonal of A, as a share of the sum.
-    mean_, var_ : ndarray of shape (n_features,)
-        The mean and the variance of each feature in the fit.
-    n_features_in_ : int
-        The number of features in the fit.
-    feature_names_in_ : ndarray of str
-        Their names, if X had column names.
+        The map L. Every other attribute of :class:`LMNN` is there too.
 
     References
     ----------
@@ -155,9 +89,10 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         """
         with unchanged_on_error(self):
             check_option("rule", self.rule, ("knn", "energy"))
-            self.classes_, codes = encode_labels(y)
-            super().fit(X, codes)
-            points = np.asarray(self._embed(X))
+            super().fit(X, y)
+            rows, y = in_memory(X, y, mapping=self._block_mapping())
+            points = rows if is_lazy(X) else self._embed(X)
+            self.classes_, codes = read_labels(y)
             order = order_by_content(points)
             order = order[np.argsort(codes[order], kind="stable")]
             self._points, self._class_sizes = points[order], np.bincount(codes)
@@ -188,7 +123,7 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
             The scores, which sum to 1 in each row.
         """
         check_option("rule", self.rule, ("knn", "energy"))
-        queries = self._embed(X)
+        queries = np.asarray(self._embed(X))
         n_classes, n_neighbors = len(self.classes_), len(self._reaches)
         sizes = self._class_sizes  # compiled loops trust these, and they may come from a file
         lacks_reaches = self.anchors_ is not None and self._reaches.size == 0
@@ -230,3 +165,6 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         """
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
+
+    def score(self, X: SamplesLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        return super().score(*in_memory(X, y, sample_weight))

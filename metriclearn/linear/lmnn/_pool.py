@@ -1,24 +1,25 @@
 """LMNN over a sample of anchors, on data that is only ever scanned."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from metriclearn._linalg import map_rows, squared_norms
-from metriclearn._typing import Array, Samples
+from metriclearn._typing import Array
 from metriclearn.backends.partitions import Partition, Partitions
 from metriclearn.constraints import ClassRanges
 from metriclearn.distances import PairList, starts_of
-from metriclearn.linear._fit_context import ranking_tolerance
-from metriclearn.linear._lmnn_pass import FromLabels, PassSolver
-from metriclearn.linear._scans import (
+from metriclearn.linear._fit_context import FitContext, ranking_tolerance
+from metriclearn.linear._prior import choose_prior
+from metriclearn.linear.lmnn._pass import FromLabels, PassSolver, Settings
+from metriclearn.linear.lmnn._scans import (
     Mapping,
     Offer,
     Question,
     Rows,
     Sample,
+    draw_sample,
     fetch,
     find_impostors,
     find_targets,
@@ -32,12 +33,21 @@ LEAST_OFFERS = 8
 NEAREST_IN_A_PARTITION = 8
 # The pool may hold this many numbers, or this many rows for each anchor if that is more.
 MOST_POOL_ENTRIES, MOST_ROWS_PER_ANCHOR = 2**25, 64
+# The prior comes from a sample of this many more rows than there are features.
+PRIOR_ROWS = 2000
 NO_OFFER = Offer(np.empty(0), np.empty(0, int), np.empty(0))
 
 
 def class_ranges(rows: Rows) -> ClassRanges:
     sizes = np.unique(rows.codes, return_counts=True)[1]
     return ClassRanges(np.arange(len(rows.codes)), starts_of(sizes))
+
+
+def first_sample(data: Partitions, n_anchors: int, generator: np.random.Generator) -> Sample:
+    n_rows = int(data.sizes.sum())
+    # A few more rows cost less in memory than in scans.
+    n_sampled = n_rows if n_rows <= 4 * n_anchors else PRIOR_ROWS + data.n_features
+    return draw_sample(data, n_anchors, n_sampled, generator)
 
 
 class Pool:
@@ -52,13 +62,11 @@ class Pool:
         self,
         data: Partitions,
         sample: Sample,
-        solver_for: Callable[[Samples], PassSolver],
-        margin: float,
-        push_weight: float,
-        history: History,
+        context: FitContext,
+        settings: Settings,
     ) -> None:
-        self._margin, self._push_weight, self._was_scanned = margin, push_weight, False
-        self._data, self._solver_for, self._history = data, solver_for, history
+        self._data, self._context, self._settings = data, context, settings
+        self.history, self._was_scanned = context.history, False
         self._rows, self._origin = sample.rows, sample.means
         self._anchors = sample.rows.take(
             np.flatnonzero(np.isin(sample.rows.numbers, sample.anchors))
@@ -71,7 +79,7 @@ class Pool:
         return len(self._rows.numbers)
 
     @property
-    def _is_whole(self) -> bool:
+    def is_whole(self) -> bool:
         return len(self) == self._data.sizes.sum()
 
     def _add(self, numbers: Array) -> None:
@@ -86,7 +94,16 @@ class Pool:
         used = components[: max(1, np.count_nonzero(components.any(axis=1)))]
         return partial(map_rows, components=used, origin=self._origin)
 
-    def choose_targets(self, components: Array, n_neighbors: int) -> None:
+    def from_features(self, components: Array) -> Array:
+        return components
+
+    def to_features(self, factor: Array, is_last: bool) -> Array:
+        return factor
+
+    def choose_targets(self, components: Array | None, n_neighbors: int) -> None:
+        if components is None:
+            scales = self._context.scales
+            components = np.diag(scales if self._settings.alpha else np.ones(len(scales)))
         mapping = partial(map_rows, components=components, origin=self._origin)
         self._targets = find_targets(self._data, self._anchors, mapping, n_neighbors)
         self._add(self._targets[self._targets >= 0])
@@ -109,7 +126,11 @@ class Pool:
 
     def _solve(self, start: Array | None, tol: float, max_iter: int) -> Solution:
         """Solve the problem that has only the pool's rows."""
-        solver = replace(self._solver_for(self._rows.values), max_iter=max_iter)
+        context = self._context._replace(X=self._rows.values, history=History())
+        if not self._settings.alpha:  # a feature that the first sample holds constant counts too
+            prior = choose_prior(context.X.astype(float), "diagonal", None, context.workers)
+            context = context._replace(scales=prior.scales)
+        solver = PassSolver(context, self._settings._replace(max_iter=max_iter, backend="threads"))
         owners = np.repeat(self._anchors.numbers, (self._targets >= 0).sum(axis=1))
         pairs = self._positions(np.column_stack([owners, self._targets[self._targets >= 0]]))
         supervision = FromLabels(PairList.from_sorted(pairs, len(self)), class_ranges(self._rows))
@@ -117,13 +138,17 @@ class Pool:
         solution = solver.solve(
             supervision, None if start is None else working.from_features(start), tol
         )
-        return replace(solution, factor=working.components(solution.factor, solver.n_components))
+        return replace(
+            solution, factor=working.components(solution.factor, self._settings.n_components)
+        )
 
     def _question(self, components: Array, most_per_anchor: int | None) -> Question:
         mapping, is_target = self._mapping(components), self._targets >= 0
         points, reaches = mapping(self._anchors.values), np.full(self._targets.shape, -np.inf)
         targets = mapping(self._rows.take(self._positions(self._targets[is_target])).values)
-        reaches[is_target] = self._margin + squared_norms(targets - points[is_target.nonzero()[0]])
+        reaches[is_target] = self._settings.margin + squared_norms(
+            targets - points[is_target.nonzero()[0]]
+        )
         return Question(mapping, points, self._anchors.codes, reaches, most_per_anchor)
 
     def _scan(self, components: Array, most_per_anchor: int | None) -> Offer:
@@ -133,45 +158,46 @@ class Pool:
         offer = find_impostors(self._data, question, np.sort(self._rows.numbers), max(size, 0))
         return self._worth_keeping(offer)
 
-    def approach(self, start: Array | None, tol: float, max_iter: int) -> Solution:
+    def _approach(self, start: Array | None, tol: float, max_iter: int) -> Solution:
         """Solve for the pool, and take in the nearest impostors under that solution."""
         solution = self._solve(start, tol, max_iter)
         self._add(self._scan(solution.factor, NEAREST_IN_A_PARTITION).numbers)
-        self._history.skip(solution.n_iter)
+        self.history.skip(solution.n_iter)
         return solution
 
-    def rank(self, start: Array | None, tol: float, max_iter: int) -> Solution:
-        """Return a map that is good enough to choose targets, after one scan at most."""
-        if not self._is_whole:
-            start = self.approach(start, tol, max_iter).factor
-        solution = self._solve(start, tol, max_iter)
-        self._history.end_pass(solution.n_iter)
+    def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution:
+        """Before the last pass, a map need only rank neighbours, and one scan is enough."""
+        max_iter = self._settings.max_iter
+        if is_last or self.is_whole:
+            return self._certify(start, tol, max_iter)
+        solution = self._solve(self._approach(start, tol, max_iter).factor, tol, max_iter)
+        self.history.end_pass(solution.n_iter)
         return solution
 
-    def certify(self, start: Array | None, tol: float, max_iter: int) -> Solution:
+    def _certify(self, start: Array | None, tol: float, max_iter: int) -> Solution:
         """Alternate solves and scans until the gap over all rows is at most ``tol``."""
-        if not (self._is_whole or self._was_scanned):
-            start = self.approach(start, ranking_tolerance(tol), max_iter).factor
+        if not (self.is_whole or self._was_scanned):
+            start = self._approach(start, ranking_tolerance(tol), max_iter).factor
         # Precision is wasted while the pool lacks much, and a little of tol is left for that.
-        aim, n_iter = tol if self._is_whole else max(tol / 2, min(0.05, 5 * tol)), 0
+        aim, n_iter = tol if self.is_whole else max(tol / 2, min(0.05, 5 * tol)), 0
         while True:
             inner = self._solve(start, aim, max_iter - n_iter)
             n_iter, start = n_iter + max(inner.n_iter, 1), inner.factor
-            offer = NO_OFFER if self._is_whole else self._scan(inner.factor, None)
-            objective = inner.objective + self._push_weight * offer.hinge
+            offer = NO_OFFER if self.is_whole else self._scan(inner.factor, None)
+            objective = inner.objective + self._settings.push_weight * offer.hinge
             # Without a bound, the solver has at least met its aim by a first-order estimate.
             is_convex = not np.isnan(inner.gap)
             gap = relative_gap(objective, inner.objective * (1 - (inner.gap if is_convex else aim)))
             converged = gap <= tol * (1 + 1e-12) and (is_convex or inner.converged)
             gap = gap if is_convex else np.nan
-            self._history.record(n_iter, objective, gap)
+            self.history.record(n_iter, objective, gap)
             is_full = offer.hinge > 0 and len(offer.numbers) == 0
             is_stuck = not inner.converged and offer.hinge == 0
             if converged or is_full or is_stuck or n_iter >= max_iter:
                 break
             self._add(offer.numbers)
             aim = max(tol / 2, min(aim, 1 - inner.objective / (objective or 1)) / 5)
-        self._history.end_pass(n_iter)
+        self.history.end_pass(n_iter)
         obstacle = f"reached its limit of {self._most_rows:,} rows in memory" if is_full else None
         return replace(
             inner,

@@ -1,21 +1,21 @@
 """One pass of LMNN: the problem for fixed targets, from whitening to a solved map."""
 
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from metriclearn._linalg import principal_axes, psd_factor
-from metriclearn._threads import Workers
 from metriclearn._typing import Array
-from metriclearn.backends import Backend
+from metriclearn.backends import open_backend
 from metriclearn.constraints import ClassRanges
 from metriclearn.convex import check_size
 from metriclearn.convex.large_margin import solve_large_margin
 from metriclearn.distances import PairList, Points, differences, make_points
+from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear._whitening import Whitening, null_space_groups, whiten
-from metriclearn.linear._working_basis import WorkingBasis
 from metriclearn.objectives.hinge import Hinge, ListedHinge
 from metriclearn.objectives.impostor_hinge import ImpostorHinge
 from metriclearn.objectives.large_margin import LargeMargin
@@ -75,31 +75,39 @@ class FromTriplets(NamedTuple):
         return ListedHinge(points, self.triplets[kept], self.weights[kept], margin)
 
 
-@dataclass(frozen=True)
-class PassSolver:
-    """The solver of one fit's passes. Starts and solutions are maps of its working basis."""
+class Settings(NamedTuple):
+    """The parameters of LMNN that a pass needs."""
 
-    working: WorkingBasis
     n_components: int
     margin: float
     push_weight: float
     alpha: float
     solver: str
     max_iter: int
-    workers: Workers
-    history: History
-    backend: Backend
+    backend: str
+    device: Any
+
+
+class PassSolver:
+    """The solver of one fit's passes. Starts and solutions are maps of its working basis."""
+
+    def __init__(self, context: FitContext, settings: Settings) -> None:
+        self.settings, self.workers, self.history = settings, context.workers, context.history
+        self.working = context.working_basis()
+        self.backend = open_backend(settings.backend, self.working.rows, settings.device)
 
     def solve(self, supervision: Supervision, start: Array | None, tol: float) -> Solution:
         pairs = supervision.targets.to_array()
-        if self.solver == "cvxpy":
+        if self.settings.solver == "cvxpy":
             check_size(len(pairs), self.working.n_dims)
-        scatter = self.working.pair_scatter(pairs, np.full(len(pairs), 1 - self.push_weight))
+        scatter = self.working.pair_scatter(
+            pairs, np.full(len(pairs), 1 - self.settings.push_weight)
+        )
         # The prior is scaled to a mean squared target distance of 1, whatever the margin.
         typical = np.trace(scatter.matrix) / scatter.weights.sum()
         if typical < 1e-24 * self.working.n_dims:
             typical = np.trace(self.working.covariance)
-        whitening = whiten(self.working, scatter, self.alpha, typical)
+        whitening = whiten(self.working, scatter, self.settings.alpha, typical)
         groups = null_space_groups(self.working, whitening)
         if whitening.basis.size == 0:  # every target is a copy of its row
             nothing = np.zeros((self.working.n_dims, 1))
@@ -107,36 +115,46 @@ class PassSolver:
 
         points = make_points(self.working.rows, whitening.basis, self.workers)
         covariance = self.working.covariance_under(whitening.basis.T)
-        hinge = supervision.hinge(points, covariance, self.margin, groups and groups.labels)
+        hinge = supervision.hinge(
+            points, covariance, self.settings.margin, groups and groups.labels
+        )
         if hinge is None:
             solution = Solution(np.zeros((1, points.n_dims)), 0.0, 0.0, True, 0)
             self.history.record(0, 0.0, 0.0)
         else:
-            penalty = LogDetPenalty(self.alpha, whitening.precision)
-            size = np.sqrt(self.margin * len(pairs))
+            penalty = LogDetPenalty(self.settings.alpha, whitening.precision)
+            size = np.sqrt(self.settings.margin * len(pairs))
             first = None if start is None else start @ whitening.inverse
             if isinstance(hinge, ImpostorHinge):
                 if (step := _sampling_step(hinge)) > 1:
                     hinge.expect_few_changes()
                 if step > 1 and first is None:
                     # A sample of the anchors takes the long first steps at a fraction of the cost.
-                    rough = replace(self, history=History(), max_iter=min(self.max_iter, 30))
-                    sampled = LargeMargin(hinge.on_every(step), step * self.push_weight, penalty)
+                    rough = copy.copy(self)
+                    rough.history, rough.settings = (
+                        History(),
+                        self.settings._replace(max_iter=min(self.settings.max_iter, 30)),
+                    )
+                    sampled = LargeMargin(
+                        hinge.on_every(step), step * self.settings.push_weight, penalty
+                    )
                     first = rough._minimise(sampled, whitening, covariance, None, size, 0.1).factor
                 hinge = self.backend(hinge, whitening.basis)
-            objective = LargeMargin(hinge, self.push_weight, penalty)
+            objective = LargeMargin(hinge, self.settings.push_weight, penalty)
             solution = self._minimise(objective, whitening, covariance, first, size, tol)
         self.history.end_pass(solution.n_iter)
 
         factor = solution.factor @ whitening.basis.T
         if groups is not None:
-            reach = self.margin + points.measure(solution.factor, supervision.targets).max()
+            reach = (
+                self.settings.margin + points.measure(solution.factor, supervision.targets).max()
+            )
             factor = np.vstack([np.sqrt(reach) * groups.factor, factor])
-            factor, is_cut = self.working.leading_rows(factor, self.n_components)
+            factor, is_cut = self.working.leading_rows(factor, self.settings.n_components)
             if is_cut:
                 solution = replace(solution, objective=self._value(supervision, factor), gap=np.nan)
         # The multipliers sum to about the objective over the margin.
-        rounding = whitening.rounding(solution.objective / self.margin)
+        rounding = whitening.rounding(solution.objective / self.settings.margin)
         rounding += groups.rounding if groups else 0
         return replace(solution, factor=factor, rounding=rounding)
 
@@ -144,10 +162,14 @@ class PassSolver:
         """Return the objective of any map of the working basis, without a prior."""
         points = make_points(self.working.rows, factor.T, self.workers)
         identity = np.eye(len(factor))
-        hinge = supervision.hinge(points, self.working.covariance_under(factor), self.margin, None)
+        hinge = supervision.hinge(
+            points, self.working.covariance_under(factor), self.settings.margin, None
+        )
         assert hinge is not None
         pull = points.measure(identity, supervision.targets).sum()
-        return (1 - self.push_weight) * pull + self.push_weight * hinge.total(identity)
+        return (1 - self.settings.push_weight) * pull + self.settings.push_weight * hinge.total(
+            identity
+        )
 
     def _minimise(
         self,
@@ -159,16 +181,16 @@ class PassSolver:
         tol: float,
     ) -> Solution:
         n_dims = len(covariance)
-        rank = min(self.n_components, n_dims)
-        on_factor = self.solver in ("auto", "lbfgs")
+        rank = min(self.settings.n_components, n_dims)
+        on_factor = self.settings.solver in ("auto", "lbfgs")
         first = _starting_factor(start, covariance, rank if on_factor else n_dims, size)
         if start is None:
             first = objective.best_multiple(first)
-        limits = tol, self.max_iter, self.history
+        limits = tol, self.settings.max_iter, self.history
         if on_factor:
             optimiser = LBFGS(first.shape)
             return minimise_in_rounds(objective, optimiser, first, *limits, start is not None)
-        if self.solver == "cvxpy":
+        if self.settings.solver == "cvxpy":
             solve = partial(self._solve_conic, whitening.basis)
             solution = minimise_by_cuts(objective, solve, first, *limits)
         else:
@@ -185,7 +207,9 @@ class PassSolver:
         to_targets, to_impostors = (
             differences(self.working.rows, triplets[:, [0, column]]) @ basis for column in (1, 2)
         )
-        return solve_large_margin(to_targets, to_impostors, costs, self.margin, self.alpha)
+        return solve_large_margin(
+            to_targets, to_impostors, costs, self.settings.margin, self.settings.alpha
+        )
 
 
 def _sampling_step(hinge: ImpostorHinge) -> int:
