@@ -7,10 +7,8 @@ from benchmarks.data import DataSets
 from benchmarks.report import RESULTS
 from benchmarks.suites import (
     accuracy,
-    cluster,
     faces,
     family,
-    kernels,
     lmnn,
     mmc,
     networks,
@@ -25,15 +23,13 @@ from benchmarks.suites import (
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(lmnn.lmnn_speed, lmnn.lmnn_large, lmnn.lmnn_memory, lmnn.lmnn_rules),
-        lmnn.lmnn_other_libraries,
+        *(lmnn.lmnn_speed, lmnn.lmnn_scale),
         *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy, accuracy.further_accuracy),
         *(no_learning.dummy_coded, no_learning.few_pairs),
-        *(family.family, family.nca, kernels.neighbors, kernels.startup),
+        *(family.family, family.nca),
         *(networks.networks, networks.losses, networks.triplet_step),
         *(tables.table_errors, tables.table_fits, tables.table_scale),
         tuning.tuning,
-        *(cluster.anchors_speed, cluster.anchors_error, cluster.parquet),
         *(networks.new_classes, networks.image_folder),
         *(faces.face_pairs, faces.face_door),
         *(search.search_accuracy, search.search_strings, search.search_few_pairs),

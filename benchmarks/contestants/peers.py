@@ -66,16 +66,6 @@ def pylmnn(watch: Watch = lambda L: None, scale: bool = False) -> Fit:
     return fit
 
 
-def mlpack_lmnn() -> Fit:
-    import mlpack
-
-    def fit(problem: Problem) -> dict[str, Any]:
-        X, y = problem["X"].copy(), problem["y"].copy()
-        return {"L": mlpack.lmnn(input_=X, labels=y, k=3, optimizer="lbfgs")["output"].T}
-
-    return fit
-
-
 def metric_learn_defaults(learner: str) -> Fit:
     import metric_learn
 

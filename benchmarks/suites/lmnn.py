@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.data import WARM_UP, DataSets, gaussian_classes
 from benchmarks.judges import LMNNObjective, knn_error
-from benchmarks.report import RESULTS, megabytes, rounded, seconds, slowdown, table
+from benchmarks.report import RESULTS, megabytes, seconds, slowdown, table
 from benchmarks.runner import Run, run
 
 PUBLISHED = {"alpha": 0, "n_passes": 1}
@@ -70,56 +70,16 @@ def lmnn_speed(data: DataSets) -> str:
     return table(header, rows)
 
 
-def lmnn_other_libraries(data: DataSets) -> str:
+def lmnn_scale(data: DataSets) -> str:
+    problems = [
+        ("distinct", gaussian_classes(100_000, 16, 1.0), {}),
+        ("distinct", gaussian_classes(1_000_000, 32, 0.7), {"max_anchors": 5000}),
+        ("heavily overlapping", gaussian_classes(1_000_000, 32, 0.2), {"max_anchors": 5000}),
+    ]
     rows = []
-    for name in SPEED_SETS:
-        split = data.full_size(name)
-        problem, objective = split.training, LMNNObjective(split.X, split.y)
-        bound, long_cap = _lower_bound(problem), 240 if name == "letter" else 60
-        results = {
-            "metric-learn": run("peers.metric_learn_lmnn", problem, trace=True, cap=long_cap),
-            "mlpack": run("peers.mlpack_lmnn", problem, cap=60),
-            "scikit-learn NCA": run("linear.sklearn_nca", problem, cap=60),
-        }
-        for library, result in results.items():
-            L, is_first = _last_map(result), library == "metric-learn"
-            error = "" if L is None else f"{knn_error(L, split):.2f}"
-            excess = f"{objective(L) / bound - 1:.1%}" if is_first and L is not None else ""
-            cost = seconds(result), megabytes(result)
-            rows.append([name if is_first else "", library, *cost, error, excess])
-    return table(["Set", "Library", "Seconds", "Peak MB", "Error %", "Above the optimum"], rows)
-
-
-def lmnn_large(data: DataSets) -> str:
-    rows = []
-    for name in ("isolet", "mnist"):
-        problem = data.full_size(name).training
-        product = run("linear.full_product", problem)
-        two, one = (_ours(problem, n_jobs=n_jobs, **PUBLISHED) for n_jobs in (2, 1))
-        default = _ours(problem)
-        cost = seconds(two), f"{two.seconds / product.seconds:.1f}", megabytes(two)
-        ratios = slowdown(one, two), slowdown(default, two)
-        rows.append([name, *cost, f"{two['duality_gap_']:.2%}", *ratios])
-    header = ["Set", "Seconds", "In float32 products", "Peak MB", "Gap", "One thread", "Defaults"]
-    return table(header, rows)
-
-
-def lmnn_memory(data: DataSets) -> str:
-    rows = []
-    for classes, apart in (("distinct", 1.0), ("heavily overlapping", 0.2)):
-        for n_rows in (20_000, 60_000, 200_000):
-            result = _ours(gaussian_classes(n_rows, 16, apart), repeat=False, **PUBLISHED)
-            per_row = rounded(1e3 * result["added"] / n_rows)
-            cost = seconds(result), megabytes(result, "added"), per_row
-            rows.append([classes, f"{n_rows:,}", *cost, f"{result['duality_gap_']:.2%}"])
-    return table(["Classes", "Rows", "Seconds", "MB added by the fit", "kB per row", "Gap"], rows)
-
-
-def lmnn_rules(data: DataSets) -> str:
-    rows = []
-    for name in ("letter", "isolet", "mnist"):
-        split = data.full_size(name)
-        result = run("linear.classifier_errors", split._asdict(), repeat=False)
-        errors = knn_error(np.eye(split.X.shape[1]), split), result["knn"], result["energy"]
-        rows.append([name, *(f"{error:.2f}" for error in errors)])
-    return table(["Set", "Euclidean 3-NN", '`rule="knn"`', '`rule="energy"`'], rows)
+    for classes, problem, options in problems:
+        result = _ours(problem, repeat=False, **options)
+        shape = "{:,} × {:,}".format(*problem["X"].shape)
+        cost = seconds(result), megabytes(result, "added"), f"{result['duality_gap_']:.2%}"
+        rows.append([classes, shape, options.get("max_anchors", "all"), *cost])
+    return table(["Classes", "Rows × features", "Anchors", "Seconds", "MB added", "Gap"], rows)
