@@ -52,7 +52,7 @@ def _checksum(rows: Samples, names: Array, codes: Array) -> int:
     arrays = [rows.data, rows.indices, rows.indptr] if sparse.issparse(rows) else [rows]
     checksum = zlib.crc32(repr(names.tolist()).encode())
     for array in (*arrays, codes):
-        checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
     return checksum
 
 
