@@ -15,7 +15,7 @@ from metriclearn._kernels.triangular import inverse_factor
 from metriclearn._linalg import squared_norms
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array
-from metriclearn.kernel_machine._ridge import Kernel, Targets, lower_factor
+from metriclearn.kernel_machine._ridge import GroupBlocks, Kernel, Targets, lower_factor
 
 N_LANDMARKS = 1500
 BLOCK_SIZE = 1500
@@ -65,27 +65,33 @@ class KernelMachine:
         return scores
 
 
-def _solve(gram: Array, values: Array, n_held: int) -> tuple[Array, Array]:
-    """Return the coefficients, and the leave-one-out residuals of the last rows.
+def _solve(gram: Array, values: Array, units: Array) -> tuple[Array, Array]:
+    """Return the coefficients, and the last rows' residuals with each of their ``units`` left out.
 
-    The factor's last diagonal block gives the last diagonal entries of the inverse.
+    The factor's last diagonal block gives that of the inverse.
     """
     factor = lower_factor(gram)
     coefficients = cho_solve((factor, True), values, check_finite=False)
-    if not n_held:
+    if not (n_held := len(units)):
         return coefficients, coefficients[:0]
-    diagonal = squared_norms(inverse_factor(factor[-n_held:, -n_held:]).T)
-    return coefficients, coefficients[-n_held:] / diagonal[:, None]
+    root = inverse_factor(factor[-n_held:, -n_held:])
+    if units.max() + 1 == n_held:
+        return coefficients, coefficients[-n_held:] / squared_norms(root.T)[:, None]
+    return coefficients, GroupBlocks(root.T @ root, units).solve(coefficients[-n_held:])
 
 
 def fit_exactly(
     points: Array, targets: Targets, kernel: Kernel, held: Array
 ) -> tuple[KernelMachine, Array]:
-    """Return the machine, and for each row of ``held`` the prediction from all other rows."""
+    """Return the machine, and for each row of ``held`` the prediction from all other rows.
+
+    With groups, ``held`` holds whole groups, and the prediction is from all other groups.
+    """
     order = np.r_[np.setdiff1d(np.arange(len(points)), held), held]
-    values, weights, _ = targets.take(order)
-    mean = np.average(values, axis=0, weights=weights)
-    coefficients, residuals = _solve(kernel.gram(points[order], weights), values - mean, len(held))
+    ordered = targets.take(order)
+    mean = np.average(ordered.values, axis=0, weights=ordered.weights)
+    gram = kernel.gram(points[order], ordered)
+    coefficients, residuals = _solve(gram, ordered.values - mean, targets.take(held).units())
     centre = np.zeros((1, points.shape[1]))
     machine = KernelMachine(kernel, mean, centre, order[None], coefficients[None])
     return machine, targets.values[held] - residuals
@@ -120,7 +126,9 @@ def fit_in_blocks(
     workers: Workers,
 ) -> tuple[KernelMachine, Array]:
     """Approximate :func:`fit_exactly`. The rows of ``held`` take no part in the broad trend."""
-    values, weights, _ = targets
+    values, weights, units = targets.values, targets.weights, targets.units()
+    # In the trend, a group's term counts as noise that does not average out over its rows.
+    noises = kernel.ridge / weights + kernel.group_variance * np.bincount(units)[units]
     mean = np.average(values, axis=0, weights=weights)
     is_held = np.isin(np.arange(len(points)), held)
     others = np.flatnonzero(~is_held)
@@ -138,7 +146,7 @@ def fit_in_blocks(
         for chunk in row_blocks(part.stop - part.start, 2 * CHUNK):
             rows = others[part][chunk]
             mapped = features(rows)
-            noise = kernel.ridge / weights[rows] + np.maximum(1 - squared_norms(mapped), 0)
+            noise = noises[rows].astype(mapped.dtype) + np.maximum(1 - squared_norms(mapped), 0)
             mapped /= np.sqrt(noise)[:, None]
             left += mapped.T @ mapped
             right += mapped.T @ ((values[rows] - mean) / np.sqrt(noise)[:, None])
@@ -146,23 +154,29 @@ def fit_in_blocks(
 
     parts = row_blocks(len(others), max(2 * CHUNK, len(others) // 8 + 1))
     lefts, rights = zip(*workers.map(normal_equations, parts), strict=True)
-    trend = _solve(sum(lefts, np.eye(len(anchors))), np.sum(rights, axis=0), 0)[0]
+    trend = _solve(sum(lefts, np.eye(len(anchors))), np.sum(rights, axis=0), units[:0])[0]
     centres, cells, blocks = _blocks(points, generator)
     left_out = np.full(values.shape, np.nan, np.float32)
 
     def fit_block(cell: int) -> tuple[Array, Array]:
-        is_asked = is_held[blocks[cell]] & (cells[blocks[cell]] == cell)
-        rows, asked = blocks[cell][np.argsort(is_asked, kind="stable")], blocks[cell][is_asked]
+        rows = blocks[cell]
+        is_last = np.isin(units[rows], units[rows[is_held[rows] & (cells[rows] == cell)]])
+        rows, last = rows[np.argsort(is_last, kind="stable")], rows[is_last]
         mapped = features(rows)
-        gram = kernel.gram(points[rows], weights[rows]) - mapped @ mapped.T
+        gram = kernel.gram(points[rows], targets.take(rows)) - mapped @ mapped.T
         remainder = (values[rows] - mean - mapped @ trend).astype(gram.dtype)
-        local, residuals = _solve(gram, remainder, len(asked))
-        left_out[asked] = values[asked] - residuals
+        local, residuals = _solve(gram, remainder, targets.take(last).units())
+        is_own = cells[last] == cell
+        left_out[last[is_own]] = (values[last] - residuals)[is_own]
         broad = whitening.T @ (trend - mapped.T @ local)
         return np.r_[landmarks, rows], np.vstack([broad, local]).astype(np.float32)
 
     supports, coefficients = zip(*workers.map(fit_block, range(len(blocks))), strict=True)
     machine = KernelMachine(kernel, mean, centres, np.array(supports), np.array(coefficients))
     unused = held[np.isnan(left_out[held, 0])]
-    left_out[unused] = machine.predict(points, points[unused], workers)
+    # The blocks may hold such a row's group, so it gets the trend alone if it has one.
+    is_alone = np.bincount(units)[units[unused]] == 1
+    left_out[unused[is_alone]] = machine.predict(points, points[unused[is_alone]], workers)
+    if not is_alone.all():
+        left_out[unused[~is_alone]] = mean + features(unused[~is_alone]) @ trend
     return machine, left_out[held]

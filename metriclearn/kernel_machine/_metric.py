@@ -1,6 +1,6 @@
 """Learning a diagonal plus low-rank metric through a kernel machine, a batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,17 +9,18 @@ from scipy.special import expit
 
 from metriclearn._linalg import squared_norms
 from metriclearn._typing import Array
+from metriclearn.kernel_machine._batches import BATCH_SIZE, Batches
 from metriclearn.kernel_machine._ridge import BatchMachine, Kernel, Targets
 from metriclearn.solvers.adam import Adam
 
-BATCH_SIZE = 448
 RANK = 8
 # The first kernel, for points that lie at a root mean square distance of 1 from each other.
 FIRST_KERNEL = Kernel(bandwidth=2.0, exponent=1.4, ridge=0.03)
+FIRST_GROUP_VARIANCE = 0.1
 # These keep the kernel matrix positive definite in float32.
 LEAST_RIDGE, LEAST_EXPONENT = 1e-4, 0.6
 # Adam's rates. Scales move in their logarithms, and directions in units of the scaled features.
-SCALE_RATE, DIRECTION_RATE, KERNEL_RATES = 0.06, 0.008, np.array([0.1, 0.1, 0.15, 0.1])
+SCALE_RATE, DIRECTION_RATE, KERNEL_RATES = 0.06, 0.008, np.array([0.1, 0.1, 0.15, 0.1, 0.15])
 # The precisions of Gaussian priors on how far the scales and the kernel move.
 SCALE_PRIOR, KERNEL_PRIOR = 2.0, 0.1
 # The length with which the leading direction starts.
@@ -61,7 +62,8 @@ def average(metrics: Sequence[KernelMetric]) -> KernelMetric:
 
 def average_kernel(kernels: Sequence[Kernel]) -> Kernel:
     logs = np.log([[kernel.bandwidth, kernel.exponent, kernel.ridge] for kernel in kernels])
-    return Kernel(*np.exp(logs.mean(axis=0)).tolist())
+    group_variance = np.prod([kernel.group_variance ** (1 / len(kernels)) for kernel in kernels])
+    return Kernel(*np.exp(logs.mean(axis=0)).tolist(), float(group_variance))
 
 
 class MetricTrainer:
@@ -75,36 +77,16 @@ class MetricTrainer:
         n_steps: int | None,
         rows: Array | None = None,
     ) -> None:
-        self._X, self._targets, self._generator = X, targets, generator
+        self._X, self._targets = X, targets
         self._rows = np.arange(len(X)) if rows is None else rows
         self.n_steps = n_steps or int(np.clip(len(X) // 40, 80, 800))
-
-    def _sample(self, size: int) -> Array:
-        if size >= len(self._rows):
-            return self._rows
-        return self._generator.choice(self._rows, size, replace=False)
-
-    def _batches(self, scales: Array) -> Iterator[Array]:
-        """Alternate random rows with a neighbourhood under ``scales``, which may change.
-
-        Random rows show the broad trend. Neighbours show what counts at the distances that
-        the machine of all rows will work with.
-        """
-        while True:
-            yield self._sample(BATCH_SIZE)
-            if len(self._rows) > 2 * BATCH_SIZE:
-                pool = self._sample(16 * BATCH_SIZE)
-                offsets = self._X[pool]
-                offsets -= offsets[self._generator.integers(len(pool))]
-                offsets *= scales
-                yield pool[np.argsort(squared_norms(offsets), kind="stable")[:BATCH_SIZE]]
+        self._batches = Batches(targets, self._rows, generator)
 
     def _gradients(self, metric: KernelMetric) -> Array:
         """Return gradients of a machine on the metric, whose outer products RFM averages."""
-        rows, kernel = self._sample(2 * BATCH_SIZE), metric.kernel
+        rows, kernel = self._batches.sample(2 * BATCH_SIZE), metric.kernel
         points = metric.embed(self._X[rows]) / kernel.bandwidth
-        machine = BatchMachine(points, self._targets.take(rows), kernel.exponent, kernel.ridge)
-        return machine.gradients()
+        return BatchMachine(points, self._targets.take(rows), kernel).gradients()
 
     def _normalised(self, scales: Array, directions: Array, kernel: Kernel) -> KernelMetric:
         """Rescale a metric to a spread of 1, and its bandwidth with it."""
@@ -115,7 +97,8 @@ class MetricTrainer:
 
     def _first(self, scales: Array) -> KernelMetric:
         metric = self._normalised(scales, np.empty((len(scales), 0)), FIRST_KERNEL)
-        return metric._replace(kernel=FIRST_KERNEL)
+        group_variance = FIRST_GROUP_VARIANCE * self._batches.is_grouped
+        return metric._replace(kernel=replace(FIRST_KERNEL, group_variance=group_variance))
 
     def kernel(self) -> Kernel:
         """Fit the kernel alone, for X as it is."""
@@ -140,31 +123,31 @@ class MetricTrainer:
         return self._descend(metric, -(-self.n_steps // 2), SCALE_RATE)
 
     def _descend(self, metric: KernelMetric, n_steps: int, scale_rate: float) -> KernelMetric:
-        """Lower the leave-one-out loss of the kernel machine, by Adam."""
+        """Lower the loss of the kernel machine on the rows that it leaves out, by Adam."""
         start, n_features = metric.kernel, len(metric.scales)
         base = (metric.scales / start.bandwidth).astype(self._X.dtype)
         directions = metric.directions / metric.scales[:, None]
         log_scales, scales = np.zeros(n_features), base.copy()
-        # The changes in the kernel's log-width, exponent, log-ridge and log-sharpness.
-        moved = np.zeros(4)
+        # The changes in the kernel's log-width, exponent, log-ridge, log-sharpness and log-variance.
+        moved = np.zeros(5)
         share = (start.exponent - LEAST_EXPONENT) / (2 - LEAST_EXPONENT)
         first_logit = np.log(share / (1 - share))
 
         def current() -> Kernel:
             exponent = LEAST_EXPONENT + (2 - LEAST_EXPONENT) * expit(first_logit + moved[1])
             ridge = LEAST_RIDGE + (start.ridge - LEAST_RIDGE) * np.exp(moved[2])
-            return Kernel(float(np.exp(moved[0])), min(float(exponent), 1.999), float(ridge))
+            values = np.exp(moved[0]), min(exponent, 1.999), ridge
+            return Kernel(*map(float, values), start.group_variance * float(np.exp(moved[4])))
 
         kernel_steps = Adam(moved, KERNEL_RATES, n_steps, pooling=0)
         scale_steps = Adam(log_scales, scale_rate, n_steps, pooling=0.5)
         direction_steps = Adam(directions, DIRECTION_RATE, n_steps, pooling=1)
-        n_rows = len(self._rows)
-        for _, rows in zip(range(n_steps), self._batches(scales), strict=False):
+        n_units = self._batches.n_units
+        for _, rows in zip(range(n_steps), self._batches.around(self._X, scales), strict=False):
             kernel, sharpness = current(), float(5 * np.exp(moved[3]))
             inputs = self._X[rows] * (base / kernel.bandwidth)
             points = KernelMetric(np.exp(log_scales), directions, kernel).embed(inputs)
-            machine = BatchMachine(points, self._targets.take(rows), kernel.exponent, kernel.ridge)
-            slopes = machine.loss(sharpness)
+            slopes = BatchMachine(points, self._targets.take(rows), kernel).loss(sharpness)
             by_log_scale = np.einsum("ij,ij->j", slopes.points, points)
             by_logit = (kernel.exponent - LEAST_EXPONENT) * expit(-first_logit - moved[1])
             by_moved = [
@@ -172,9 +155,10 @@ class MetricTrainer:
                 slopes.exponent * by_logit,
                 slopes.ridge * (kernel.ridge - LEAST_RIDGE),
                 slopes.sharpness * sharpness,
+                slopes.group_variance * kernel.group_variance,
             ]
-            kernel_steps.step(by_moved + KERNEL_PRIOR / n_rows * moved)
-            scale_steps.step(by_log_scale[:n_features] + SCALE_PRIOR / n_rows * log_scales)
+            kernel_steps.step(by_moved + KERNEL_PRIOR / n_units * moved)
+            scale_steps.step(by_log_scale[:n_features] + SCALE_PRIOR / n_units * log_scales)
             direction_steps.step(inputs.T @ slopes.points[:, n_features:])
             scales[:] = base * np.exp(log_scales)
         return self._normalised(base * np.exp(log_scales), base[:, None] * directions, current())

@@ -1,4 +1,4 @@
-"""Kernel ridge regression on embeddings, and its leave-one-out loss.
+"""Kernel ridge regression on embeddings, and its loss with each row or group left out.
 
 Matrices take the precision of the embeddings, which is float32 in a fit.
 """
@@ -21,24 +21,38 @@ class Targets(NamedTuple):
     """What is to be predicted for each row, and the rows' weights, whose mean is 1.
 
     ``values`` holds standardised numbers, or the one-hot classes of each output side by side.
-    ``n_classes`` has the number of classes of each output, and is None for numbers.
+    ``n_classes`` has the number of classes of each output, and is None for numbers. ``groups``
+    gives rows that depend on each other the same number, and they are always left out together.
     """
 
     values: Array
     weights: Array
     n_classes: Array | None
+    groups: Array | None = None
 
     def take(self, rows: Array) -> Self:
-        return self._replace(values=self.values[rows], weights=self.weights[rows])
+        groups = None if self.groups is None else self.groups[rows]
+        return self._replace(values=self.values[rows], weights=self.weights[rows], groups=groups)
+
+    def units(self) -> Array:
+        """Number the groups from 0, or the rows if there are no groups."""
+        if self.groups is None:
+            return np.arange(len(self.values))
+        return np.unique(self.groups, return_inverse=True)[1]
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The similarity exp(-(distance / bandwidth) ** exponent), and the ridge of its machine."""
+    """The similarity exp(-(distance / bandwidth) ** exponent), and the ridge of its machine.
+
+    Training rows of one group are more alike by ``group_variance``. That term takes up what belongs
+    to the group alone, and is 0 for a query.
+    """
 
     bandwidth: float
     exponent: float
     ridge: float
+    group_variance: float = 0.0
 
     def __call__(self, first: Array, second: Array) -> Array:
         table = squared_distances(first, second)
@@ -48,11 +62,50 @@ class Kernel:
         np.exp(table, out=table)
         return _decay(table, out=table)
 
-    def gram(self, points: Array, weights: Array) -> Array:
-        """Return the points' similarities, with the ridge of each row added to the diagonal."""
-        table = self(points, points)
-        np.fill_diagonal(table, 1 + self.ridge / weights)
+    def gram(self, points: Array, targets: Targets) -> Array:
+        """Return the points' similarities, with the ridge and the groups' term."""
+        return self.add_noise(self(points, points), targets)
+
+    def add_noise(self, table: Array, targets: Targets) -> Array:
+        np.fill_diagonal(table, 1 + self.ridge / targets.weights)
+        if self.group_variance and targets.groups is not None:
+            np.add(table, self.group_variance, out=table, where=_same_group(targets.groups))
         return table
+
+
+def _same_group(groups: Array) -> Array:
+    return groups[:, None] == groups
+
+
+class GroupBlocks:
+    """The diagonal blocks of an inverse kernel matrix, one for each group of rows.
+
+    Solving them against the coefficients gives each row's residual with its group left out.
+    """
+
+    def __init__(self, inverse: Array, units: Array) -> None:
+        self._diagonal = np.maximum(np.diag(inverse)[:, None], TINY)
+        sizes, self._blocks = np.bincount(units)[units], []
+        # Groups of one size are solved as a stack.
+        for size in np.unique(sizes[sizes > 1]):
+            rows = np.flatnonzero(sizes == size)
+            rows = rows[np.argsort(units[rows], kind="stable")].reshape(-1, size)
+            blocks = inverse[rows[:, :, None], rows[:, None, :]].astype(np.float64)
+            self._blocks.append((rows, blocks))
+
+    def solve(self, values: Array) -> Array:
+        solution = values / self._diagonal
+        for rows, blocks in self._blocks:
+            solution[rows] = np.linalg.solve(blocks, values[rows])
+        return solution
+
+    def outer_times(self, first: Array, second: Array, matrix: Array) -> Array:
+        """Return M @ matrix, where M is the symmetric part of first @ second.T on the blocks."""
+        product = (first * second).sum(axis=1)[:, None] * matrix
+        for rows, _ in self._blocks:
+            outer = first[rows] @ second[rows].mT
+            product[rows] = (outer + outer.mT) / 2 @ matrix[rows]
+        return product
 
 
 def _decay(powers: Array, out: Array | None = None) -> Array:
@@ -97,19 +150,22 @@ class Slopes(NamedTuple):
     exponent: float
     ridge: float
     sharpness: float
+    group_variance: float
 
 
 class BatchMachine:
-    """Kernel ridge regression of one batch, with a free intercept and a bandwidth of 1."""
+    """Kernel ridge regression of one batch, with a free intercept.
 
-    def __init__(self, points: Array, targets: Targets, exponent: float, ridge: float) -> None:
-        self._points, self._targets, self._exponent = points, targets, exponent
+    The points are in units of the kernel's bandwidth.
+    """
+
+    def __init__(self, points: Array, targets: Targets, kernel: Kernel) -> None:
+        self._points, self._targets, self._exponent = points, targets, kernel.exponent
         self._squares = squared_distances(points, points)
         self._logs = np.log(self._squares)
-        self._powers = np.exp(self._logs * (exponent / 2))
+        self._powers = np.exp(self._logs * (kernel.exponent / 2))
         self._gram = _decay(self._powers)
-        np.fill_diagonal(self._gram, 1 + ridge / targets.weights)
-        root = inverse_factor(lower_factor(self._gram))
+        root = inverse_factor(lower_factor(kernel.add_noise(self._gram.copy(), targets)))
         inverse = root.T @ root
         sums = inverse.sum(axis=1)
         # This projection of the inverse fits the intercept.
@@ -141,7 +197,7 @@ class BatchMachine:
 
     def _error(self, residuals: Array, sharpness: float) -> tuple[float, Array, float]:
         """Return the loss of the predictions, and its slopes by the residuals and the sharpness."""
-        values, weights, n_classes = self._targets
+        values, weights, n_classes, _ = self._targets
         shares = weights[:, None] / weights.sum()
         if n_classes is None:
             sizes = shares * np.abs(residuals) ** (RESIDUAL_POWER - 1)
@@ -154,21 +210,27 @@ class BatchMachine:
         return -float((shares * values * logs).sum()), -sharpness * misses, np.vdot(misses, scores)
 
     def loss(self, sharpness: float) -> Slopes:
-        """Return the leave-one-out error.
+        """Return the error with each row left out, and its group with it.
 
         For classes the error is the cross-entropy of softmax(sharpness × prediction), and for
         numbers the logarithm of the residuals' norm.
         """
         inverse, coefficients = self._inverse, self._coefficients
-        diagonal = np.maximum(np.diag(inverse)[:, None], TINY)
-        residuals = coefficients / diagonal
+        units = self._targets.units()
+        if not units.any():  # nothing would be left to predict from
+            units = np.arange(len(units))
+        blocks = GroupBlocks(inverse, units)
+        residuals = blocks.solve(coefficients)
         value, by_residual, by_sharpness = self._error(residuals, sharpness)
-        by_residual /= diagonal
-        by_gram = (inverse * (by_residual * residuals).sum(axis=1)) @ inverse
+        by_residual = blocks.solve(by_residual)
+        by_gram = inverse @ blocks.outer_times(by_residual, residuals, inverse)
         half = inverse @ by_residual / 2
         by_gram -= np.hstack([half, coefficients]) @ np.hstack([coefficients, half]).T
         by_ridge = np.diag(by_gram) @ (1 / self._targets.weights)
+        groups = self._targets.groups
+        by_group_variance = 0 if groups is None else by_gram[_same_group(groups)].sum()
         by_gram *= self._pulls()
         by_exponent = np.vdot(by_gram, self._squares * self._logs) / (2 * self._exponent)
         by_points = 2 * self._summed_differences(by_gram)
-        return Slopes(value, by_points, float(by_exponent), float(by_ridge), float(by_sharpness))
+        by_kernel = by_exponent, by_ridge, by_sharpness, by_group_variance
+        return Slopes(value, by_points, *map(float, by_kernel))

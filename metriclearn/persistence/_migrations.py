@@ -55,7 +55,9 @@ ADDED_IN_2: dict[str, Fields] = {
 }
 # The same two tables, from version 2 to version 3.
 RENAMED_IN_3: dict[str, dict[str, str | None]] = {}
-ADDED_IN_3: dict[str, Fields] = {}
+ADDED_IN_3: dict[str, Fields] = {
+    "Kernel": {"group_variance": 0.0},
+}
 
 
 class Step(NamedTuple):
