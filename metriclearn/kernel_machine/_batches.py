@@ -38,7 +38,9 @@ class Batches:
     def _sample_groups(self, size: int) -> Array:
         groups = self._generator.choice(self.n_units, min(size, self.n_units), replace=False)
         counts = np.minimum(self._sizes[groups], max(ROWS_PER_GROUP, BATCH_SIZE // self.n_units))
-        places = np.arange(counts.sum()) + self._generator.integers(self._sizes[groups]).repeat(counts)
+        places = np.arange(counts.sum()) + self._generator.integers(self._sizes[groups]).repeat(
+            counts
+        )
         groups = groups.repeat(counts)
         return self._by_group[self._starts[groups] + places % self._sizes[groups]][:size]
 

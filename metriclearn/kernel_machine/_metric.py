@@ -63,7 +63,7 @@ def average(metrics: Sequence[KernelMetric]) -> KernelMetric:
 def average_kernel(kernels: Sequence[Kernel]) -> Kernel:
     logs = np.log([[kernel.bandwidth, kernel.exponent, kernel.ridge] for kernel in kernels])
     group_variance = np.prod([kernel.group_variance ** (1 / len(kernels)) for kernel in kernels])
-    return Kernel(*np.exp(logs.mean(axis=0)).tolist(), float(group_variance))
+    return Kernel(*np.r_[np.exp(logs.mean(axis=0)), group_variance].tolist())
 
 
 class MetricTrainer:
@@ -128,7 +128,7 @@ class MetricTrainer:
         base = (metric.scales / start.bandwidth).astype(self._X.dtype)
         directions = metric.directions / metric.scales[:, None]
         log_scales, scales = np.zeros(n_features), base.copy()
-        # The changes in the kernel's log-width, exponent, log-ridge, log-sharpness and log-variance.
+        # Changes in the kernel's log-width, exponent, log-ridge, log-sharpness and log-variance.
         moved = np.zeros(5)
         share = (start.exponent - LEAST_EXPONENT) / (2 - LEAST_EXPONENT)
         first_logit = np.log(share / (1 - share))
@@ -137,7 +137,7 @@ class MetricTrainer:
             exponent = LEAST_EXPONENT + (2 - LEAST_EXPONENT) * expit(first_logit + moved[1])
             ridge = LEAST_RIDGE + (start.ridge - LEAST_RIDGE) * np.exp(moved[2])
             values = np.exp(moved[0]), min(exponent, 1.999), ridge
-            return Kernel(*map(float, values), start.group_variance * float(np.exp(moved[4])))
+            return Kernel(*np.r_[values, start.group_variance * np.exp(moved[4])].tolist())
 
         kernel_steps = Adam(moved, KERNEL_RATES, n_steps, pooling=0)
         scale_steps = Adam(log_scales, scale_rate, n_steps, pooling=0.5)

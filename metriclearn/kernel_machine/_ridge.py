@@ -88,8 +88,8 @@ class GroupBlocks:
         sizes, self._blocks = np.bincount(units)[units], []
         # Groups of one size are solved as a stack.
         for size in np.unique(sizes[sizes > 1]):
-            rows = np.flatnonzero(sizes == size)
-            rows = rows[np.argsort(units[rows], kind="stable")].reshape(-1, size)
+            members = np.flatnonzero(sizes == size)
+            rows = members[np.argsort(units[members], kind="stable")].reshape(-1, size)
             blocks = inverse[rows[:, :, None], rows[:, None, :]].astype(np.float64)
             self._blocks.append((rows, blocks))
 

@@ -10,7 +10,6 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn._lazy import in_memory
-from metriclearn._linalg import content_keys
 from metriclearn._threads import Workers, row_blocks, start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
@@ -26,8 +25,8 @@ from metriclearn.kernel_machine import KernelMachine, Targets
 from metriclearn.tables._encoder import TableEncoder
 from metriclearn.tables._explanation import Explanation, column_importances, distance_shares
 from metriclearn.tables._selection import Selection, Selector, embed_rows
+from metriclearn.tables._units import arrange
 
-MOST_COPIES = 5
 # The encoded rows and their embeddings may take 8 GiB each.
 MOST_ENCODED_ENTRIES = 2**31
 # The kernel matrix of so many rows takes 1.6 GB.
@@ -37,28 +36,6 @@ STORED: tuple[str, ...] = (
     *("n_neighbors_", "bandwidth_", "exponent_", "ridge_", "feature_importances_"),
     *("n_outputs_", "_rows", "_points", "_places", "_labels", "_predictor", "_calibration"),
 )
-
-
-def merge_copies(rows: Array, y: Array, weights: Array) -> tuple[Array, Array]:
-    """Return the rows to fit, in an order set by their content, and where each given row went.
-
-    A copy would predict its original perfectly, and make every choice overconfident. So a few
-    copies become one row. Equal rows that are many, or whose targets differ, are rather separate
-    cases in columns of few values, and stay. Rows of weight 0 go to -1.
-    """
-    row_keys, y_keys = content_keys(rows), content_keys(y)
-    order = np.lexsort((weights, y_keys, row_keys))
-    order = order[weights[order] > 0]
-    is_first = np.r_[True, np.diff(row_keys[order]) != 0]
-    ties = np.flatnonzero(~is_first)
-    is_first[ties] = (rows[order[ties]] != rows[order[ties - 1]]).any(axis=1)
-    groups = np.cumsum(is_first) - 1
-    disagrees = (y[order] != y[order[is_first]][groups]).any(axis=1)
-    stays = (np.bincount(groups) > MOST_COPIES) | (np.bincount(groups, disagrees) > 0)
-    is_kept = is_first | stays[groups]
-    places = np.full(len(rows), -1)
-    places[order] = np.cumsum(is_kept) - 1
-    return order[is_kept], places
 
 
 @estimator_parameters
@@ -134,10 +111,10 @@ class MetricPredictor(MetricLearner):
             outputs, weights = self._read_y(y, weights)
             self.n_outputs_ = outputs.shape[1]
             self._rows = self._fit_encoder(X, weights)
-            kept, self._places = merge_copies(self._rows, outputs, weights)
+            kept, self._places, units = arrange(self._rows, outputs, weights)
             self._rows, is_used = self._rows[kept], self._places >= 0
             weights = np.bincount(self._places[is_used], weights[is_used])
-            targets = self._as_targets(outputs[kept], weights)
+            targets = self._as_targets(outputs[kept], weights)._replace(groups=units)
             generator = make_generator(self.random_state)
             selector = Selector(self._rows, targets, self, generator, workers)
             is_auto = self.learner == "auto"

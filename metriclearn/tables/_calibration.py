@@ -31,7 +31,7 @@ class SoftmaxCalibration:
     @classmethod
     def learn(cls, scores: Array, targets: Targets) -> Self:
         """Maximise the likelihood, with weak priors that keep it finite where no row is wrong."""
-        values, weights, n_classes = targets
+        values, weights, n_classes, _ = targets
         assert n_classes is not None
         evidence, n_rows = _evidence(scores.astype(np.float64)), len(scores)
         shares = weights[:, None].astype(np.float64) / weights.sum()
@@ -65,10 +65,11 @@ class ConformalErrors:
 
     @classmethod
     def learn(
-        cls, points: Array, rows: Array, errors: Array, weights: Array, workers: Workers
+        cls, points: Array, rows: Array, errors: Array, truth: Targets, workers: Workers
     ) -> Self:
-        every = np.arange(len(rows))
-        nearest = nearest_other_rows(points[rows], every, N_ERROR_NEIGHBORS, workers)[1]
+        every, weights = np.arange(len(rows)), truth.weights.astype(np.float64)
+        found = nearest_other_rows(points[rows], truth.units(), every, N_ERROR_NEIGHBORS, workers)
+        nearest = found[1]
         return cls(rows, errors, errors / _usual_errors(errors, nearest), weights / weights.mean())
 
     def half_widths(

@@ -7,16 +7,21 @@ import numpy as np
 
 from metriclearn._threads import Workers
 from metriclearn._typing import Array
-from metriclearn.distances import own_rows, search_neighbors
+from metriclearn.distances import search_neighbors
 from metriclearn.kernel_machine import Targets
 
 CANDIDATES = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50)
 
 
-def nearest_other_rows(points: Array, rows: Array, k: int, workers: Workers) -> tuple[Array, Array]:
-    """Return the squared distances and the indices of some rows' nearest others."""
-    k = min(k, len(points) - 1)
-    return search_neighbors(points, points[rows], k, own_rows(len(points))[rows], workers)
+def nearest_other_rows(
+    points: Array, units: Array, rows: Array, k: int, workers: Workers
+) -> tuple[Array, Array]:
+    """Return the squared distances and the indices of some rows' nearest in other units."""
+    order, sizes = np.argsort(units, kind="stable"), np.bincount(units)
+    ends, k = np.cumsum(sizes)[units[rows]], min(k, len(points) - sizes.max())
+    skipped = np.column_stack([ends - sizes[units[rows]], ends])
+    squares, indices = search_neighbors(points[order], points[rows], k, skipped, workers)
+    return squares, order[indices]
 
 
 def nearest_rows(points: Array, queries: Array, k: int, workers: Workers) -> tuple[Array, Array]:

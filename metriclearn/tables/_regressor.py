@@ -105,10 +105,9 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
         return number_targets(y, weights)
 
     def _calibrate(self, selection: Selection, targets: Targets, workers: Workers) -> Any:
-        values, weights, _ = targets.take(selection.held)
-        errors = np.abs(selection.scores - values).astype(np.float64)
-        weights = weights.astype(np.float64)
-        return ConformalErrors.learn(selection.points, selection.held, errors, weights, workers)
+        truth = targets.take(selection.held)
+        errors = np.abs(selection.scores - truth.values).astype(np.float64)
+        return ConformalErrors.learn(selection.points, selection.held, errors, truth, workers)
 
     def _in_target_units(self, scores: Array) -> Array:
         mean, deviation = self._target_moments

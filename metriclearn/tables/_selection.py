@@ -1,7 +1,7 @@
 """Learning a metric on folds, and choosing how to predict by the rows that each fold held out.
 
-A held-out row is predicted from all other rows, under a metric that has not seen it. Its error is
-therefore about that of a new row, and can choose the model, calibrate it and size its intervals.
+A held-out row is predicted from the rows of all other units, under a metric that has not seen it.
+Its error is about that of a new row, and can choose the model, calibrate it and size its intervals.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
-from metriclearn._linalg import content_keys, principal_axes
+from metriclearn._linalg import principal_axes
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array
 from metriclearn.kernel_machine import (
@@ -28,13 +28,14 @@ from metriclearn.kernel_machine import (
 from metriclearn.linear import RFM
 from metriclearn.tables._calibration import SoftmaxCalibration
 from metriclearn.tables._neighbor_vote import CANDIDATES, NeighborVote, nearest_other_rows
+from metriclearn.validation import clearly_best, make_folds
 
 # A full matrix is tried up to this many features.
 MOST_FULL_FEATURES = 2048
 # A learner that needs classes gets a numeric target in this many bins.
 N_TARGET_BINS = 8
-# The second candidate must lead by this many standard errors.
-MARGIN = 0.5
+# A second candidate that wins by luck costs little, so half a standard error is lead enough.
+RISK = 0.31
 NO_ROWS = np.empty(0, np.intp)
 
 
@@ -75,7 +76,7 @@ def embed_rows(learner: Any, rows: Array) -> Array:
 
 def _single_target(learner: Any, targets: Targets) -> Array:
     """Express the targets as the y that a learner of one output takes."""
-    values, _, n_classes = targets
+    values, n_classes = targets.values, targets.n_classes
     if n_classes is not None:
         codes = np.nonzero(values)[1].reshape(len(values), -1)
         return np.unique(codes, axis=0, return_inverse=True)[1].ravel()
@@ -85,6 +86,11 @@ def _single_target(learner: Any, targets: Targets) -> Array:
     n_bins = int(np.clip(len(values) // 10, 2, N_TARGET_BINS))
     edges = np.quantile(leading, np.arange(1, n_bins) / n_bins)
     return np.searchsorted(edges, leading, "left" if edges[0] < leading.max() else "right")
+
+
+def _strata(targets: Targets) -> Array:
+    """Return the classes, or the first of the numbers."""
+    return targets.values[:, 0] if targets.n_classes is None else _single_target(None, targets)
 
 
 class Selector:
@@ -102,14 +108,11 @@ class Selector:
         self._generator, self._workers = generator, workers
         self._rules = ["kernel", "knn"] if settings.rule == "auto" else [settings.rule]
         self._is_large = len(rows) > settings.max_exact_rows
-        # Dealing out the rows in order of their targets gives every fold its share of each.
-        order = np.lexsort((generator.random(len(rows)), content_keys(targets.values)))
-        n_folds = min(settings.n_folds, len(rows))
+        n_folds = settings.n_folds
         if self._is_large:
-            n_held = max(2, min(len(rows) // n_folds, settings.max_exact_rows))
-            self._held_out = [order[np.arange(1, 2 * n_held, 2) * len(rows) // (2 * n_held)]]
-        else:
-            self._held_out = [order[fold::n_folds] for fold in range(n_folds)]
+            n_folds = max(n_folds, -(-len(rows) // settings.max_exact_rows))
+        folds = make_folds(targets.units(), n_folds, generator, _strata(targets))
+        self._held_out = [fold.held for fold in folds[: 1 if self._is_large else None]]
         self._held = np.concatenate(self._held_out)
         self._errors: dict[str, float] = {}
 
@@ -119,8 +122,9 @@ class Selector:
 
     def _try(self, rule: str, folds: Sequence[Fold], rows: Array, targets: Targets) -> Trial:
         if rule == "knn":
+            units, k = targets.units(), CANDIDATES[-1]
             found = [
-                nearest_other_rows(fold.embed(rows), fold.held, CANDIDATES[-1], self._workers)
+                nearest_other_rows(fold.embed(rows), units, fold.held, k, self._workers)
                 for fold in folds
             ]
             squares, indices = map(np.vstack, zip(*found, strict=True))
@@ -140,16 +144,15 @@ class Selector:
         return Trial(np.vstack(self._workers.map(predict_held, folds)), None)
 
     def _best(self, scores: dict[str, Array], held: Array) -> str:
-        """Return the first name, unless the second errs less by more than half a standard error."""
+        """Return the first name, unless the second is clearly better."""
         truth, losses = self._targets.take(held), []
         for name, predicted in scores.items():
             if truth.n_classes is not None:
                 predicted = SoftmaxCalibration.learn(predicted, truth)(predicted)
-            squares = ((predicted - truth.values) ** 2).sum(axis=1)
-            losses.append(squares * truth.weights / truth.weights.mean())
-            self._errors[name] = float(np.sqrt(losses[-1].mean()))
-        gains, names = losses[0] - losses[-1], list(scores)
-        return names[-1] if gains.mean() > MARGIN * gains.std() / np.sqrt(len(gains)) else names[0]
+            losses.append(((predicted - truth.values) ** 2).sum(axis=1))
+            self._errors[name] = float(np.sqrt(np.average(losses[-1], weights=truth.weights)))
+        best = clearly_best(losses, units=truth.units(), weights=truth.weights, risk=RISK)
+        return list(scores)[best]
 
     def with_rfm(self) -> Selection:
         """Train diagonal and full metrics on each fold, and average those of the better kind."""

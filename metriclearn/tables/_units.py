@@ -13,7 +13,7 @@ AGREEMENT = 0.02
 # If more of the repeated rows than this disagree, then the rest agree by chance.
 MOST_DISAGREEING = 0.25
 # Fewer sets of copies than this are rather the cells of a table with few distinct rows.
-LEAST_UNITS = 10
+LEAST_UNITS = 6
 
 
 class Arrangement(NamedTuple):
@@ -39,7 +39,10 @@ def _agreeing_copies(rows: Array, y: Array) -> Array:
         gaps = column - (np.bincount(units, column) / sizes)[units]
         tolerance = AGREEMENT * column.var() if column.dtype.kind == "f" else 0
         is_mixed |= np.bincount(units, gaps**2) / sizes > tolerance
-    if len(sizes) < LEAST_UNITS or sizes[is_mixed].sum() > MOST_DISAGREEING * sizes[sizes > 1].sum():
+    if (
+        len(sizes) < LEAST_UNITS
+        or sizes[is_mixed].sum() > MOST_DISAGREEING * sizes[sizes > 1].sum()
+    ):
         return each
     return np.where(is_mixed[units], len(sizes) + each, units)
 

@@ -14,7 +14,7 @@ from sklearn.utils import estimator_checks
 
 import metriclearn as ml
 from metriclearn import MetricClassifier, MetricRegressor, TableEncoder, plot
-from metriclearn.tables import _kernel_machine
+from metriclearn.kernel_machine import _machine as _kernel_machine
 from tests.support import seeds
 
 QUICK = {"n_folds": 2, "n_steps": 2, "n_jobs": 1}
@@ -132,12 +132,13 @@ def test_probabilities_are_close_to_the_true_ones():
     assert np.abs(model.predict_proba(X_test)[:, 1] - 1 / (1 + np.exp(-test_signal))).mean() < 0.08
 
 
-@pytest.mark.parametrize("n_copies", [1, 3])
-def test_pure_noise_gives_no_confidence_even_if_rows_are_copied(n_copies):
+@pytest.mark.parametrize(("n_copies", "jitter"), [(1, 0), (3, 0), (8, 0), (2, 1e-3)])
+def test_pure_noise_gives_no_confidence_even_if_rows_are_copied(n_copies, jitter):
     """The metric could overfit these rows, so only unseen ones can calibrate it."""
     rows, labels = np.random.default_rng(0).normal(size=(500, 8)), np.arange(100) % 2
     model = MetricClassifier(n_folds=2, n_steps=40)
-    model.fit(np.tile(rows[:100], (n_copies, 1)), np.tile(labels, n_copies))
+    copies = np.random.default_rng(1).normal(np.tile(rows[:100], (n_copies, 1)), jitter)
+    model.fit(copies, np.tile(labels, n_copies))
     assert np.abs(model.predict_proba(rows[100:]) - 0.5).mean() < 0.15
 
 
