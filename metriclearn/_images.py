@@ -80,26 +80,37 @@ def has_high_depth(image: Image.Image) -> bool:
     return image.mode[0] in "IF"
 
 
-def nominal_range(values: Array) -> tuple[float, float]:
-    """Return black and white: 0 to 1 for small floats, or the range of 8, 12 or 16 bits.
+def white_of_type(values: Array, name: Any, is_file: bool = False) -> float:
+    """Return the white that the type of an image's values implies, and refuse if they belie it.
 
-    Values that fit none of those span their own range.
+    The values never choose the range, since one bright pixel would then darken all the others.
     """
-    low, high = min(0.0, float(values.min())), max(0.0, float(values.max()))
-    if low == 0 and values.dtype.kind == "f" and high < 2:  # resizing may overshoot 1
-        return 0.0, max(1.0, high)
-    return low, next((top for top in (255.0, 4095.0, 65535.0) if low == 0 and high <= top), high)
+    has_16_bits = is_file or values.dtype == np.uint16
+    white = 1 if values.dtype.kind in "bf" else 65535 if has_16_bits else 255
+    # Resizing may overshoot the range a little. Cameras store 10 to 14 bits in 16, unscaled.
+    is_outside = not -0.25 * white <= values.min() <= values.max() <= 1.25 * white
+    if is_outside or (white == 65535 and 0 < np.quantile(values, 0.99) < white / 4):
+        raise ValueError(
+            f"The pixels of {name} run from {values.min():g} to {values.max():g}, but an image of "
+            f"{values.dtype} must run from 0 to {white}. Scale it to 8 bits, or fit a Siamese "
+            "with its pixel_range."
+        )
+    return white
+
+
+def to_8_bits(values: Array, black: float, white: float) -> Image.Image:
+    """Turn values of shape (channels, height, width) into a PIL image."""
+    levels = (255 * (values.astype(np.float32) - black) / (white - black)).clip(0, 255)
+    pixels = levels.round().astype(np.uint8).transpose(1, 2, 0)
+    return Image.fromarray(pixels[..., 0] if len(values) == 1 else pixels)
 
 
 def decode(sample: Any) -> Image.Image:
     """Return a file or PIL image as it looks: upright, in 8-bit RGB, and white where clear."""
     image = open_image(sample)
     if has_high_depth(image):
-        if not np.isfinite(values := np.asarray(image)).all():
-            raise ValueError(f"The image {sample} contains NaN or infinity.")
-        black, white = nominal_range(values)
-        levels = (values.astype(np.float64) - black) * (255 / (white - black))
-        image = Image.fromarray(levels.round().astype(np.uint8))
+        values = np.asarray(image)[None]
+        image = to_8_bits(values, 0, white_of_type(values, sample, is_file=True))
     if image.has_transparency_data:
         background = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(background, image.convert("RGBA"))

@@ -8,12 +8,24 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from metriclearn._images import channels_first, decode, is_file_or_pil
+from metriclearn._images import (
+    channels_first,
+    decode,
+    has_high_depth,
+    is_file_or_pil,
+    open_image,
+    to_8_bits,
+    white_of_type,
+)
 from metriclearn._optional import require
 from metriclearn._typing import Array
-from metriclearn.deep._model_files import Files, pack, unpacked
+from metriclearn.deep._model_files import Files, check_all_loaded, pack, unpacked
+from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.samples import BatchLoader, as_strings, check_finite
 from metriclearn.deep._sentence_models import SentenceModel
+
+# An image with no symmetry, in no model's own size.
+PROBE = Image.fromarray((np.arange(40 * 56 * 3).reshape(40, 56, 3) ** 1.5 % 251).astype(np.uint8))
 
 
 class Backbone(nn.Module):
@@ -68,39 +80,33 @@ class TokenizingReader:
         )
 
 
-def _white_of_type(values: Array, row: Array) -> float:
-    white = 1 if values.dtype.kind in "bf" else 65535 if values.dtype == np.uint16 else 255
-    # Resizing may overshoot the range a little.
-    if values.min() < -0.25 * white or values.max() > 1.25 * white:
-        raise ValueError(
-            f"The pixels of image {row} run from {values.min():g} to {values.max():g}, but an "
-            f"array of {values.dtype} must run from 0 to {white}. Rescale it, or pass uint8."
-        )
-    return white
-
-
 @dataclass
 class ProcessingReader:
     """This reader prepares images for a pretrained model.
 
-    ``black`` and ``white`` are the pixel range of images that come as arrays. If ``white`` is
-    None, each array's type gives its range.
+    ``black``, ``white`` and ``covers_files`` are those of an ``ImageReader``. If ``white`` is None,
+    each image's type gives its range.
     """
 
     preprocessor: Any
-    black: float
-    white: float | None
+    black: float = 0.0
+    white: float | None = None
+    covers_files: bool = False
+
+    @classmethod
+    def fit(cls, preprocessor: Any, samples: Any) -> Self:
+        levels = ImageReader.fit(samples, None)
+        return cls(preprocessor, levels.black, levels.white, levels.covers_files)
 
     def _image(self, sample: Any, row: Array) -> Image.Image:
-        if not is_file_or_pil(sample):
-            values = channels_first(np.asarray(sample)[None])
-            check_finite(values, row[None])
-            white = _white_of_type(values, row) if self.white is None else self.white
-            shifted = values[0].astype(np.float32) - self.black
-            levels = (255 * shifted / (white - self.black)).clip(0, 255)
-            pixels = levels.round().astype(np.uint8).transpose(1, 2, 0)
-            sample = Image.fromarray(pixels[..., 0] if len(levels) == 1 else pixels)
-        return decode(sample)
+        if is_file_or_pil(sample) and not (
+            self.covers_files and has_high_depth(sample := open_image(sample))
+        ):
+            return decode(sample)
+        values = channels_first(np.asarray(sample)[None])
+        check_finite(values, row[None])
+        white = white_of_type(values, f"image {row}") if self.white is None else self.white
+        return decode(to_8_bits(values[0], self.black, white))
 
     def open(self, samples: Any) -> BatchLoader:
         def take(rows: Array) -> Tensor:
@@ -140,7 +146,17 @@ class ImageModel(NamedTuple):
         model = transformers.AutoModel.from_pretrained(
             name_or_folder, config=config, trust_remote_code=False, dtype=torch.float32
         )
-        return cls(load_image_processor(name_or_folder), Backbone(model).eval())
+        loaded = cls(load_image_processor(name_or_folder), Backbone(model).eval())
+        check_all_loaded(name_or_folder, model, loaded._embed_probe)
+        return loaded
+
+    def _embed_probe(self) -> Tensor:
+        return self.backbone(ProcessingReader(self.preprocessor).open([PROBE]).take(np.arange(1)))
+
+    @torch.no_grad()
+    def probe(self) -> Array:
+        """Return the embedding of a fixed image, by which a saved copy is checked."""
+        return self._embed_probe().numpy()
 
     def to_files(self) -> Files:
         return pack(self.preprocessor.save_pretrained, self.backbone.model.save_pretrained)

@@ -1,6 +1,8 @@
 """This module holds what the one-tower and the two-tower estimator share."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,12 +21,13 @@ from metriclearn._validation import check_complete
 from metriclearn.deep._devices import copy_on, embed
 from metriclearn.deep._heads import copy_towers
 from metriclearn.deep._parameters import SiameseParameters
-from metriclearn.deep._readers.samples import BatchLoader, count
+from metriclearn.deep._readers.samples import BatchLoader
 from metriclearn.deep._saving import export_state, restore_state
 from metriclearn.deep._towers import Tower, TowerConfig
-from metriclearn.deep._training.criterion import HEADS
-from metriclearn.deep._training.fit import Constrained, Fit, Labelled
+from metriclearn.deep._training.fit import Fit, Opened
+from metriclearn.deep._training.plan import Constrained, EarlierFit, Labelled, Plan
 from metriclearn.deep._training.supervision import Supervision
+from metriclearn.deep._training.trainer import TrainingState
 from metriclearn.deep.augmentation import Augmentation
 from metriclearn.deep.losses import VerificationLoss
 
@@ -34,7 +37,7 @@ class BaseSiamese(SiameseParameters):
 
     _stored = (
         *("_towers", "head_", "history_", "n_iter_", "n_steps_", "best_validation_score_"),
-        # Release 0.1 did not record these.
+        # A version 1 file lacks these.
         *("best_epoch_?", "augment_?", "input_noise_?", "margin_?", "n_per_class_?"),
         *("optimizer_?", "learning_rate_?", "weight_decay_?", "scheduler_?", "max_epochs_?"),
         *("early_stopping_?", "validation_split_?", "scoring_?", "refit_?"),
@@ -45,11 +48,7 @@ class BaseSiamese(SiameseParameters):
         *("loss_", "_continuation"),
     )
     _export_state, _restore_state = export_state, restore_state
-
-    def _head_kind(self) -> str | None:
-        if isinstance(self.loss, VerificationLoss):
-            return self.loss.kind
-        return self.loss if self.loss in HEADS else None
+    n_steps_: int
 
     def _requested_config(self) -> TowerConfig:
         is_chi2 = self._head_kind() == "chi2"
@@ -95,12 +94,35 @@ class BaseSiamese(SiameseParameters):
     ) -> list[Callable | None]:
         return [self._augmentation(*pair) for pair in built]
 
-    def _in_second_domain(self, domains: list[Any]) -> Array | None:
-        return np.repeat([False, True], list(map(count, domains))) if len(domains) > 1 else None
+    def _open_towers(self, plan: Plan, supervision: Supervision) -> Opened:
+        requested = self._requested_config()
+        if plan.is_gentle and requested.width is None:
+            requested = replace(requested, width=0)
+        if plan.earlier is None:
+            built = self._build_towers(plan.data.domains, requested)
+        else:
+            built = self._resume_towers(plan.data.domains)
+        towers, loaders = map(list, zip(*built, strict=True))
+        for tower in towers:
+            tower.encoder.mirror = False
+            if self.mirror not in ("auto", False) and not tower.can_mirror:
+                raise ValueError("mirror=True needs images, and a network that is not frozen.")
+        return Opened(towers, loaders, self._augmentations(built, supervision))
+
+    def _end_epoch(self, towers: list[Tower], loss: Any, state: TrainingState) -> bool:
+        """Show the callbacks a model that is fitted as far as training has come."""
+        self._store(towers, loss)
+        self.history_, self.n_steps_, entry = state.history, state.n_steps, state.history[-1]
+        self.n_iter_, self.best_validation_score_ = len(state.history), None
+        answers = [callback(self, entry) for callback in self._callbacks()]
+        # A checkpoint and a saved file hold plain values only.
+        entry |= {key: value.tolist() for key, value in entry.items() if hasattr(value, "tolist")}
+        return any(answer is True or answer is np.True_ for answer in answers)
 
     def _by_tower(self, values: list[Any]) -> Any:
         return tuple(values) if self._has_two_domains else values[0]
 
+    @torch.inference_mode(False)
     def _train(
         self,
         data: Labelled | Constrained,
@@ -108,7 +130,18 @@ class BaseSiamese(SiameseParameters):
         is_partial: bool = False,
         classes: Any = None,
     ) -> None:
-        Fit(self, data, validation, is_partial, classes).run()
+        earlier = None
+        if (self.warm_start or is_partial) and hasattr(self, "network_"):
+            optional = (getattr(self, name, None) for name in ("augment_", "_continuation"))
+            earlier = EarlierFit(self.head_, self.history_, self.n_steps_, *optional)
+        plan = Plan(self, data, validation, earlier, is_partial, classes)
+        end_epoch = self._end_epoch if self._callbacks() else None
+        outcome = Fit(plan, partial(self._open_towers, plan), end_epoch).run()
+        self._continuation, self.loss_ = outcome.continuation, outcome.continuation.criterion.loss
+        self._store(outcome.towers, self.loss_)
+        for name, value in outcome.report._asdict().items():
+            is_by_tower = name in ("augment", "input_noise")
+            setattr(self, f"{name}_", self._by_tower(value) if is_by_tower else value)
 
     def _store(self, towers: list[Tower], loss: Any) -> None:
         self._towers: list[Tower] = towers

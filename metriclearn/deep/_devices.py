@@ -17,6 +17,7 @@ from metriclearn._typing import Array
 from metriclearn.deep._loading import data_loader
 from metriclearn.deep._readers.samples import BatchLoader
 
+CPU = torch.device("cpu")
 _random_lock = threading.RLock()
 _copies: WeakKeyDictionary[nn.Module, tuple[Any, nn.Module]] = WeakKeyDictionary()
 
@@ -52,8 +53,12 @@ def copy_on(network: nn.Module, device: torch.device) -> nn.Module:
     """Return the network on a device. Fitted networks stay on the CPU, to unpickle anywhere."""
     if device.type == "cpu":
         return network
-    # A tensor's version counts its changes in place, as by an optimiser or load_state_dict.
-    stamp = device, [(t.data_ptr(), t._version) for t in network.state_dict().values()]
+    # A fused optimiser changes weights and not their versions, and inference tensors have none.
+    stamp = [device, *(getattr(part, "mirror", None) for part in network.modules())]
+    stamp += [
+        (each.data_ptr(), each.is_inference() or each._version, each.sum().item())
+        for each in network.state_dict().values()
+    ]
     if network not in _copies or _copies[network][0] != stamp:
         _copies[network] = stamp, copy.deepcopy(network).to(device)
     return _copies[network][1]

@@ -20,8 +20,10 @@ def frozen_features(
 ) -> BatchLoader:
     """Run a frozen body over all the samples, and return a loader of its outputs."""
     body = tower.encoder.body
-    features = embed(body.eval().to(device), loader, device, batch_size, None, n_workers)
-    body.cpu()
+    try:
+        features = embed(body.eval().to(device), loader, device, batch_size, None, n_workers)
+    finally:
+        body.cpu()  # an earlier fit may share it
     return BatchLoader(len(features), lambda rows: torch.from_numpy(features[rows]))
 
 
@@ -64,7 +66,6 @@ def start_from_data(
     towers: list[Tower],
     loaders: list[BatchLoader],
     trained_rows: Array,
-    shared: bool,
     device: torch.device,
     batch_size: int,
 ) -> None:
@@ -93,7 +94,7 @@ def start_from_data(
             rows = evenly_spaced_rows(loader.n_rows, MOST_ROWS_TO_EMBED)
             outputs = embed(body.eval().to(device), loader, device, batch_size, rows)
             starts.append((projection, torch.from_numpy(outputs), True))
-    if shared and starts:
+    if len(starts) > 1 and next(starts[0][0].parameters()) is next(starts[1][0].parameters()):
         starts = [(starts[0][0], torch.cat([features for _, features, _ in starts]), starts[0][2])]
     for layers, features, is_head in starts:
         if isinstance(layers, MLP) and not is_head:

@@ -1,4 +1,4 @@
-"""This module packs the folder of a Hugging Face model into arrays for a saved file, and back."""
+"""This module packs the folder of a Hugging Face model into arrays, and checks what loads."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from metriclearn._typing import Array
 
@@ -19,6 +21,10 @@ _MODULES = ("Transformer", "StaticEmbedding", "Pooling", "Dense", "LayerNorm", "
 _DATA_FILE = re.compile(r"(\w+/)?[\w-]+\.(json|safetensors|txt|model|codes|jinja)")
 # These settings pass options to the loaders, or point outside the folder.
 _LOADING = re.compile(r"(model|config|tokenizer|processor)_(kw)?args|.*_file|.*name_or_path")
+CANNOT_SAVE = (
+    "Cannot save this model: rebuilt from the data that a file may hold, it gives other "
+    "embeddings. Keep its folder, or use pickle."
+)
 
 
 def inert(settings: Any) -> Any:
@@ -78,7 +84,37 @@ def unpacked(files: Files) -> Iterator[str]:
             if name.endswith("config.json"):
                 settings = inert(json.loads(content.tobytes()))
                 kept = {key: settings[key] for key in settings if not _LOADING.fullmatch(key)}
+                if settings.get("model_type") == "timm_wrapper":  # these shape its architecture
+                    kept["model_args"] = settings.get("model_args")
                 path.write_text(json.dumps(kept))
             else:
                 content.tofile(path)
         yield folder
+
+
+def check_all_loaded(name: str, model: nn.Module, run: Callable[[], Tensor]) -> None:
+    """Refuse a model of transformers if ``run`` depends on weights that its checkpoint lacks.
+
+    transformers marks the weights that it has read, and fills the others at random. That is
+    harmless only for layers that are not used, such as BERT's pooler.
+    """
+    named = model.named_parameters()
+    absent = {key: w for key, w in named if not getattr(w, "_is_hf_initialized", False)}
+    if not absent:
+        return
+    with torch.enable_grad():
+        gradients = torch.autograd.grad(run().sum(), list(absent.values()), allow_unused=True)
+    if used := [key for key, found in zip(absent, gradients, strict=True) if found is not None]:
+        raise ValueError(
+            f"The checkpoint {name} lacks {len(used)} of the weights that its architecture uses, "
+            f"such as {used[0]}, so they would be random. If it comes with its own code, which is "
+            "never run here, load it yourself and pass it to Siamese as a torch module."
+        )
+
+
+def outputs_agree(first: Array, second: Array) -> bool:
+    """Say whether two runs on a probe differ by no more than another processor's rounding."""
+    if first.shape != second.shape:
+        return False
+    first, second = np.nan_to_num(first), np.nan_to_num(second)
+    return bool(np.linalg.norm(first - second) <= 1e-3 * np.linalg.norm(first))

@@ -18,10 +18,16 @@ from metriclearn._validation import (
 )
 from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.deep._towers import NETWORKS, ImageOptions
-from metriclearn.deep._training.criterion import HEADS, LOSSES, PROXY_LOSSES, takes_indices
+from metriclearn.deep._training.criterion import (
+    HEADS,
+    LOSSES,
+    PROXY_LOSSES,
+    has_class_weights,
+    takes_indices,
+)
 from metriclearn.deep._training.optimisation import OPTIMIZERS, SCHEDULES
 from metriclearn.deep.augmentation import Augmentation
-from metriclearn.deep.losses import Loss
+from metriclearn.deep.losses import Loss, VerificationLoss
 from metriclearn.deep.miners import MINING
 from metriclearn.deep.pretrained import Pretrained
 
@@ -155,6 +161,32 @@ class SiameseParameters(MetricLearner):
         if isinstance(self.loss, str):
             return self.loss not in PROXY_LOSSES
         return isinstance(self.loss, Loss) or takes_indices(self.loss)
+
+    def _learns_classes(self) -> bool:
+        return has_class_weights(self.loss) or bool(self.classification_weight)
+
+    def _check_needs_no_labels(self) -> None:
+        for name, is_used in {
+            "classification_weight": self.classification_weight,
+            "remine_every": self.remine_every,
+            "A miner": callable(self.mining),
+            "This loss": has_class_weights(self.loss) or not self._takes_listed_pairs(),
+        }.items():
+            if is_used:
+                raise ValueError(f"{name} needs class labels. Use fit, or leave it unset.")
+
+    def _head_kind(self) -> str | None:
+        if isinstance(self.loss, VerificationLoss):
+            return self.loss.kind
+        return self.loss if self.loss in HEADS else None
+
+    def _trains_only_a_head(self) -> bool:
+        """Say whether the trained layers sit on a frozen embedding that they could spoil."""
+        if self._has_two_domains:
+            return False
+        if isinstance(self.network, nn.Module):
+            return not any(weight.requires_grad for weight in self.network.parameters())
+        return isinstance(self.network, Pretrained) and bool(self.network.freeze)
 
     def _callbacks(self) -> list[Any]:
         if isinstance(self.callbacks, list | tuple | None):

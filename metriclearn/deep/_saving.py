@@ -17,21 +17,22 @@ from metriclearn._optional import require
 from metriclearn._schema import check_fields
 from metriclearn._typing import Array
 from metriclearn.deep._backbones import (
+    PROBE as PROBE_IMAGE,
     Backbone,
     ProcessingReader,
     TokenizingReader,
     load_image_processor,
     timm_processor,
 )
-from metriclearn.deep._devices import seeded
-from metriclearn.deep._model_files import inert
+from metriclearn.deep._devices import CPU, embed, seeded
+from metriclearn.deep._model_files import CANNOT_SAVE, inert, outputs_agree
 from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
 from metriclearn.deep._readers.signals import SignalReader
 from metriclearn.deep._readers.summary import InputSummary
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
-from metriclearn.deep._sentence_models import SentenceModel
+from metriclearn.deep._sentence_models import PROBE as PROBE_TEXTS, SentenceModel
 from metriclearn.deep._towers import Tower, TowerConfig, build_encoder
 from metriclearn.deep.augmentation import Augmentation
 from metriclearn.deep.losses import VerificationLoss
@@ -63,6 +64,26 @@ def _record_from(kind: Any, fields: dict[str, Any]) -> Any:
     return kind(**fields)
 
 
+def _probe(tower: Tower) -> Array | None:
+    """Embed made-up samples, if the tower has code that a file does not hold. None if it cannot."""
+    if tower.config.kind not in ("module", "pretrained"):
+        return None
+    samples: Any = [PROBE_IMAGE] if tower.reads_images else PROBE_TEXTS
+    if isinstance(tower.reader, PassthroughReader) and tower.reader.dtype != "str":
+        shape = (tower.summary and tower.summary.shape) or [7]
+        waves = np.sin(np.arange(2 * np.prod(shape)) ** 2).reshape(2, *shape)
+        samples = waves > 0 if tower.reader.dtype == "int64" else waves
+    try:
+        with seeded(np.random.default_rng(0), CPU):
+            return embed(tower.encoder, tower.reader.open(samples), CPU, 2)
+    except Exception:  # a user's module may refuse anything but its own kind of sample
+        return None
+
+
+def _gives(tower: Tower, probe: Array | None) -> bool:
+    return probe is None or ((found := _probe(tower)) is not None and outputs_agree(probe, found))
+
+
 def _export_tower(tower: Tower) -> dict[str, Any]:
     fields = _fields_of(tower.reader)
     kind = next(name for name, reader in _READERS.items() if isinstance(tower.reader, reader))
@@ -82,13 +103,24 @@ def _export_tower(tower: Tower) -> dict[str, Any]:
         weights = {name: array for name, array in weights.items() if not name.startswith("body.")}
     elif isinstance(body, Backbone):
         pretrained = body.model.config.to_json_string(False)
-    return {
+    probe = _probe(tower)
+    saved = {
         "reader": (kind, fields),
         "config": _fields_of(tower.config),
         "pretrained_config": pretrained,
         "weights": weights,
         "summary": tower.summary and _fields_of(tower.summary),
+        # The user supplies a module to load, which checks it unless its outputs are random.
+        "probe": probe if pretrained is None and _gives(tower, probe) else None,
     }
+    if pretrained is not None:
+        try:
+            rebuilt = _restore_tower(saved, None)
+        except RuntimeError as error:
+            raise TypeError(CANNOT_SAVE) from error
+        if not _gives(rebuilt, probe):
+            raise TypeError(CANNOT_SAVE)
+    return saved
 
 
 def _is_code(value: Any) -> bool:
@@ -128,13 +160,14 @@ def _filled(build: Callable[[], Any], weights: dict[str, Array]) -> Any:
         shapes = {name: tuple(tensor.shape) for name, tensor in build().state_dict().items()}
     if shapes != {name: array.shape for name, array in weights.items()}:
         raise RuntimeError("the saved weights do not fit the network")
-    with seeded(np.random.default_rng(0), torch.device("cpu")):
+    with seeded(np.random.default_rng(0), CPU):
         module = build()
     module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     return module.eval()
 
 
 def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
+    fields = dict(fields)
     if kind == "tokenizer":
         settings = {name: fields["preprocessor"][name] for name in _TOKENIZER_SETTINGS}
         rules = require("tokenizers", "pretrained").Tokenizer.from_str(
@@ -153,9 +186,10 @@ def _restore_reader(kind: str, fields: dict[str, Any]) -> Any:
 
 
 def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
-    check_fields("tower", saved, ["reader", "config", "pretrained_config", "weights", "summary"])
+    parts = ["reader", "config", "pretrained_config", "weights", "summary", "probe"]
+    check_fields("tower", saved, parts)
     reader, config = _restore_reader(*saved["reader"]), _record_from(TowerConfig, saved["config"])
-    text_model, weights = None, saved["weights"]
+    text_model, weights = None, dict(saved["weights"])
     if isinstance(saved["pretrained_config"], dict):
         text_model = Backbone(SentenceModel.from_files(saved["pretrained_config"]))
         weights |= _weights(nn.ModuleDict({"body": text_model.requires_grad_(not config.frozen)}))
@@ -171,9 +205,16 @@ def _restore_tower(saved: dict[str, Any], network: Any) -> Tower:
         return build_encoder(config, reader, body)
 
     summary = saved["summary"] and _record_from(InputSummary, saved["summary"])
-    return Tower(reader, config, _filled(build, weights), summary)
+    tower = Tower(reader, config, _filled(build, weights), summary)
+    if not _gives(tower, saved["probe"]):
+        raise ValueError(
+            "With the saved weights, the module gives other embeddings than when it was saved. "
+            "Pass one with the same code and settings as load(path, network=...)."
+        )
+    return tower
 
 
+@torch.inference_mode(False)
 def restore_state(model: Any, state: dict[str, Any]) -> None:
     vars(model).update(state)
     second = getattr(model, "network_b", None)

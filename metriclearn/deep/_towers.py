@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from metriclearn._images import is_file_or_pil
 from metriclearn.deep._backbones import ProcessingReader, timm_processor
-from metriclearn.deep._devices import embed
+from metriclearn.deep._devices import CPU, embed
 from metriclearn.deep._readers.images import ImageReader, check_batch_axis
 from metriclearn.deep._readers.samples import (
     BatchLoader,
@@ -19,10 +19,11 @@ from metriclearn.deep._readers.samples import (
     Reader,
     evenly_spaced_rows,
     kind_of,
+    kind_to_fit,
 )
 from metriclearn.deep._readers.sequences import SequenceReader
 from metriclearn.deep._readers.signals import SignalReader, looks_like_signals
-from metriclearn.deep._readers.summary import InputSummary, ReleasedDecoding, holds_floats
+from metriclearn.deep._readers.summary import EightBitImages, InputSummary, holds_floats
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
 from metriclearn.deep.networks import CNN, MLP, Encoder, SequenceNetwork, SignalNetwork, TextNetwork
@@ -60,7 +61,7 @@ class Tower(NamedTuple):
     reader: Reader
     config: TowerConfig
     encoder: Encoder
-    summary: InputSummary | None  # None if release 0.1, which kept none, trained the tower
+    summary: InputSummary | None  # a version 1 file has none
 
     @property
     def reads_images(self) -> bool:
@@ -94,7 +95,7 @@ class Tower(NamedTuple):
         """Compare samples with those of the fit, and return their loader."""
         if self.summary is None:
             may_hold_files = self.reads_images and getattr(samples, "ndim", 1) == 1
-            return self.reader.open(ReleasedDecoding(samples) if may_hold_files else samples)
+            return self.reader.open(EightBitImages(samples) if may_hold_files else samples)
         self.summary.check_kind(samples)
         if self.reads_images:
             check_batch_axis(samples, getattr(self.reader, "shape", self.summary.shape))
@@ -104,7 +105,7 @@ class Tower(NamedTuple):
                 "a batch of such arrays. Put a single one in a list."
             )
         loader = self.reader.open(samples)
-        self.summary.check_scale(samples)
+        self.summary.check_scale(samples, getattr(self.reader, "white", None))
         return loader
 
 
@@ -179,12 +180,11 @@ def _are_raw_images(samples: Any) -> bool:
 
 
 def _read_for_module(module: nn.Module, samples: Any, size: tuple[int, int] | None) -> Reader:
-    kind = kind_of(samples)
+    kind = kind_to_fit(samples)
     if kind == "images" and hasattr(module, "pretrained_cfg") and _are_raw_images(samples):
         settings: Any = module.pretrained_cfg
         resized = {"input_size": (settings["input_size"][0], *size)} if size else {}
-        levels = ImageReader.fit(samples, None)
-        return ProcessingReader(timm_processor(settings | resized), levels.black, levels.white)
+        return ProcessingReader.fit(timm_processor(settings | resized), samples)
     if kind == "images" and (size or is_file_or_pil(samples[0])):
         convolutions = (layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
         reader = ImageReader.fit(samples, size, longest=np.inf)
@@ -202,10 +202,11 @@ def _read_for_module(module: nn.Module, samples: Any, size: tuple[int, int] | No
 
 
 def _choose_network(network: str, samples: Any, size: tuple[int, int] | None) -> str:
-    kind = kind_of(samples)
-    if network == "auto" and kind == "images" and not size and looks_like_signals(samples):
+    if network != "auto":
+        return network
+    if (kind := kind_to_fit(samples)) == "images" and not size and looks_like_signals(samples):
         return "signal"
-    return _FOR_KIND[kind] if network == "auto" else network
+    return _FOR_KIND[kind]
 
 
 def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) -> Reader:
@@ -215,7 +216,7 @@ def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) ->
         return SequenceReader.fit(samples)
     if kind == "signal":
         return SignalReader.fit(samples, allows_other_lengths=True)
-    if kind_of(samples) == "images" or (kind == "cnn" and kind_of(samples) == "text"):
+    if kind_to_fit(samples) == "images" or (kind == "cnn" and kind_of(samples) == "text"):
         # Flattened, a shape that could be either loses nothing by being read as a signal.
         if kind != "cnn" and not size and looks_like_signals(samples, if_unsure=True):
             return SignalReader.fit(samples, allows_other_lengths=False)
@@ -230,7 +231,7 @@ def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) ->
 
 def _with_levels(reader: Reader, images: ImageOptions) -> Reader:
     if images.levels and isinstance(reader, ImageReader | ProcessingReader):
-        return replace(reader, black=images.levels[0], white=images.levels[1])
+        return replace(reader, black=images.levels[0], white=images.levels[1], covers_files=True)
     return reader
 
 
@@ -254,9 +255,7 @@ def build_tower(
     reader = _with_levels(reader, images)
     loader, config = reader.open(samples), replace(requested, kind=kind)
     if body is not None:
-        probe = embed(
-            body.eval(), loader, torch.device("cpu"), 2, evenly_spaced_rows(loader.n_rows, 2)
-        )
+        probe = embed(body.eval(), loader, CPU, 2, evenly_spaced_rows(loader.n_rows, 2))
         frozen = not any(weight.requires_grad for weight in body.parameters())
         config = replace(config, n_outputs=probe.shape[1], frozen=frozen)
     elif isinstance(reader, ImageReader | SignalReader) and kind in ("mlp", "linear"):

@@ -27,11 +27,10 @@ from metriclearn.deep._readers.samples import (
     as_samples,
     count,
     evenly_spaced_rows,
-    kind_of,
+    kind_to_fit,
 )
 from metriclearn.deep._towers import Tower, TowerConfig, build_tower, share_tower
-from metriclearn.deep._training.fit import Labelled
-from metriclearn.deep._training.objective import learns_classes
+from metriclearn.deep._training.plan import Labelled
 from metriclearn.deep._training.supervision import LabelSupervision, Supervision
 from metriclearn.deep.augmentation import Augmentation
 from metriclearn.deep.siamese import Siamese
@@ -73,7 +72,7 @@ def _labelled(X_a: SamplesLike, X_b: SamplesLike, y: Any, y_b: Any = None) -> La
             f"X_a has {n_a} rows and X_b has {n_b}. Pair them row by row, or pass y_b."
         )
     names, codes = encode_labels(np.arange(n_a) if y is None else y, n_a)
-    return Labelled(domains, names, np.tile(codes, 2))
+    return Labelled(domains, names, np.tile(codes, 2), np.tile(np.arange(n_a), 2))
 
 
 def _with_shared_parameters(estimator: Any) -> Any:
@@ -92,7 +91,7 @@ class CrossDomainSiamese(BaseSiamese):
     """A two-tower network embeds two kinds of sample, such as sketches and photos, in one space.
 
     In ``paired_distances(A, B)`` and ``pairwise_distances(A, B)``, A is of the first domain and B
-    of the second. See :doc:`/cross_domain`.
+    of the second. See :doc:`/siamese`.
 
     Parameters
     ----------
@@ -157,9 +156,10 @@ class CrossDomainSiamese(BaseSiamese):
         self, domains: list[Any], requested: TowerConfig
     ) -> list[tuple[Tower, BatchLoader]]:
         first, second = domains
-        may_share = self.network_b is None and kind_of(first) == kind_of(second)
+        kind = kind_to_fit(first)
+        may_share = self.network_b is None and kind == kind_to_fit(second)
         if self.shared == "auto":
-            self.shared_ = may_share and kind_of(first) != "table"
+            self.shared_ = may_share and kind != "table"
         elif self.shared and not may_share:
             raise ValueError(
                 "shared=True needs one kind of sample in both domains, and no network_b."
@@ -167,7 +167,7 @@ class CrossDomainSiamese(BaseSiamese):
         else:
             self.shared_ = bool(self.shared)
         images = self._image_options()
-        if self.shared_ and kind_of(first) in ("text", "sequence"):
+        if self.shared_ and kind in ("text", "sequence"):
             tower, _ = build_tower(self.network, [*first, *second], requested, images)
             return [(tower, tower.reader.open(samples)) for samples in domains]
         built = build_tower(self.network, first, requested, images)
@@ -290,14 +290,15 @@ class CrossDomainSiamese(BaseSiamese):
         self
             The fitted estimator.
         """
-        if y is None and learns_classes(self):
+        if y is None and self._learns_classes():
             raise ValueError("This loss has weights for each class, so partial_fit needs y.")
         return self._fit(_labelled(X_a, X_b, y, y_b), X_val, y_val, True, classes)
 
     def _embed(self, X: SamplesLike, domain: str = "a") -> Array:
         check_is_fitted(self, "network_")
         check_option("domain", domain, DOMAINS)
-        self._check_columns(samples := as_samples(X), domain)
+        samples = as_samples(X, self._towers[DOMAINS.index(domain)].reads_images)
+        self._check_columns(samples, domain)
         return self._embed_domain(samples, DOMAINS.index(domain))
 
     def _embed_other(self, B: SamplesLike) -> Array:

@@ -11,12 +11,20 @@ from sklearn.utils import Tags
 
 from metriclearn._torch_devices import choose_device
 from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import check_count, check_flag
+from metriclearn._validation import check_count, check_flag, check_option
 from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.deep._backbones import Backbone, ImageModel, ProcessingReader, kinds_read_by
-from metriclearn.deep._devices import copy_on, embed, seeded
-from metriclearn.deep._readers.images import ImageReader, check_batch_axis
-from metriclearn.deep._readers.samples import as_samples, as_strings, kind_of
+from metriclearn.deep._devices import CPU, copy_on, embed, seeded
+from metriclearn.deep._model_files import CANNOT_SAVE, outputs_agree
+from metriclearn.deep._readers.images import check_batch_axis
+from metriclearn.deep._readers.samples import (
+    as_samples,
+    as_strings,
+    ends_like_an_image,
+    kind_of,
+    kind_to_fit,
+    mostly,
+)
 from metriclearn.deep._readers.tables import PassthroughReader
 from metriclearn.deep._sentence_models import SentenceModel
 
@@ -43,11 +51,16 @@ class Pretrained(MetricLearner):
         them. False also fine-tunes the model itself, at a lower learning rate.
     prompts : dict of str, optional
         Texts to put in front of the input, by name, which add to those of the model. The E5
-        models need ``{"query": "query: ", "document": "passage: "}``.
+        models need ``{"query": "query: ", "document": "passage: "}``. "passage" and "corpus" are
+        other names for "document".
     prompt_name : str, optional
         The prompt for ``transform``. By default it is the model's own choice, which is often none.
     max_tokens : int, optional
         Longer texts are cut to this many tokens. The model's own limit always holds.
+    strings : {"auto", "text", "paths"}, default="auto"
+        What strings are to a model that reads both text and images, such as CLIP. "auto" takes
+        them as ``fit`` found them, or else as text, and then refuses what looks like image files.
+        A ``pathlib.Path`` is always an image.
     batch_size : int, default=32
         How many samples the transforms embed at once. It does not change the embeddings.
     device : str or torch.device, default="auto"
@@ -57,6 +70,8 @@ class Pretrained(MetricLearner):
     ----------
     model_ : torch.nn.Module
         The SentenceTransformer, or the image model of transformers, once it has been loaded.
+    strings_ : {"text", "paths"}
+        What the strings were, if ``fit`` was given some.
 
     References
     ----------
@@ -71,7 +86,7 @@ class Pretrained(MetricLearner):
     (2, 384)
     """
 
-    _stored = ("_loaded?",)
+    _stored = ("_loaded?", "strings_?")
 
     name_or_folder: str | PathLike
     _: KW_ONLY
@@ -79,6 +94,7 @@ class Pretrained(MetricLearner):
     prompts: dict[str, str] | None = None
     prompt_name: str | None = None
     max_tokens: int | None = None
+    strings: str = "auto"
     batch_size: int = 32
     device: Any = "auto"
 
@@ -96,6 +112,7 @@ class Pretrained(MetricLearner):
             self._loaded = settings, dict.fromkeys(kinds_read_by(settings[0]))
         return self._loaded[1]
 
+    @torch.inference_mode(False)
     def _load(self, kind: str) -> Any:
         name, *text_settings = self._settings()
         if kind == "images":
@@ -104,11 +121,26 @@ class Pretrained(MetricLearner):
         model.configure(*text_settings)
         return model.eval()
 
-    def _model_for(self, samples: Any) -> Any:
+    def _kind_for(self, kinds: list[str], samples: Any, if_auto: str | None) -> str:
+        """The samples decide only for a model that reads both text and images."""
+        check_option("strings", self.strings, ["auto", "text", "paths"])
+        if len(kinds) == 1 or samples is None:
+            return kinds[0]
+        if (kind := kind_of(samples)) != "text":
+            return "images" if kind == "images" else "text"
+        strings = if_auto if self.strings == "auto" else self.strings
+        if strings is None and mostly(samples, ends_like_an_image):
+            raise ValueError(
+                "This model reads both text and images, and these strings could be either. Pass "
+                "images as pathlib.Path, or set strings='text' or strings='paths'."
+            )
+        return "images" if strings == "paths" else "text"
+
+    def _model_for(self, samples: Any, strings: str | None) -> Any:
         models = self._models()
-        kind = _kind_for(list(models), samples)
+        kind = self._kind_for(list(models), samples, strings)
         if models[kind] is None:
-            with seeded(np.random.default_rng(0), torch.device("cpu")):
+            with seeded(np.random.default_rng(0), CPU):
                 models[kind] = self._load(kind)
         return models[kind]
 
@@ -135,20 +167,29 @@ class Pretrained(MetricLearner):
         self
             The transformer.
         """
-        self._model_for(None if X is None else as_samples(X))
+        samples = None if X is None else as_samples(X, "images" in self._models())
+        strings = "paths" if isinstance(X, str) else _strings_in(samples, list(self._models()))
+        model = self._model_for(samples, strings)
+        if strings is not None:
+            self.strings_ = "text" if isinstance(model, SentenceModel) else "paths"
+        elif X is not None:
+            self.__dict__.pop("strings_", None)
         return self
 
     def _embed(self, X: SamplesLike, method: str = "encode") -> Array:
         check_count("batch_size", self.batch_size)
-        samples, device = as_samples(X), choose_device(self.device, required=False)
+        strings, kinds = vars(self).get("strings_"), list(self._models())
+        takes_paths = "text" not in kinds or "paths" in (self.strings, strings)
+        samples = as_samples(X, takes_paths or (isinstance(X, PathLike) and "images" in kinds))
+        device = choose_device(self.device, required=False)
         if hasattr(samples, "columns"):
             raise ValueError("X is a table. Pass one column, or join each row into one string.")
-        model = self._model_for(samples)
+        model = self._model_for(samples, strings)
         if isinstance(model, SentenceModel):
             text_model: Any = copy_on(model, device)
             return text_model.encode(as_strings(samples), method, self.batch_size)
         check_batch_axis(samples, [3, 0, 0])
-        loader = ProcessingReader(model.preprocessor, 0.0, None).open(samples)
+        loader = ProcessingReader(model.preprocessor).open(samples)
         return embed(copy_on(model.backbone, device), loader, device, self.batch_size)
 
     def transform_queries(self, X: SamplesLike) -> Array:
@@ -205,12 +246,13 @@ class Pretrained(MetricLearner):
         if not state or state["_loaded"][0] != self._settings():
             return parameters, {}
         files = {kind: model and model.to_files() for kind, model in self._models().items()}
-        return parameters, {"_loaded": files}
+        for kind, copy in _from_files(files).items():
+            if copy and not outputs_agree(self._models()[kind].probe(), copy.probe()):
+                raise TypeError(CANNOT_SAVE)
+        return parameters, state | {"_loaded": files}
 
     def _restore_state(self, state: dict[str, Any]) -> None:
-        saved = state["_loaded"].items()
-        models = {kind: files and _MODELS[kind].from_files(files) for kind, files in saved}
-        self._loaded = self._settings(), models
+        self.__dict__.update(state, _loaded=(self._settings(), _from_files(state["_loaded"])))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -219,10 +261,17 @@ class Pretrained(MetricLearner):
         return tags
 
 
-def _kind_for(kinds: list[str], samples: Any) -> str:
-    """The samples decide only for a model that reads both text and images."""
-    reads_both = len(kinds) > 1 and samples is not None
-    return "images" if reads_both and kind_of(samples) == "images" else kinds[0]
+@torch.inference_mode(False)
+def _from_files(saved: dict[str, Any]) -> dict[str, Any]:
+    with seeded(np.random.default_rng(0), CPU):
+        return {kind: files and _MODELS[kind].from_files(files) for kind, files in saved.items()}
+
+
+def _strings_in(samples: Any, kinds: list[str]) -> str | None:
+    """Return what a fit takes its strings for, or None if it has none."""
+    if samples is None or kind_of(samples) != "text":
+        return None
+    return "paths" if "images" in kinds and kind_to_fit(samples) == "images" else "text"
 
 
 def load_backbone(
@@ -230,10 +279,9 @@ def load_backbone(
 ) -> tuple[PassthroughReader | ProcessingReader, Backbone]:
     """Load a fresh copy of the model for a network to train, and return it with its reader."""
     check_flag("freeze", pretrained.freeze)
-    kind = _kind_for(kinds_read_by(fspath(pretrained.name_or_folder)), samples)
+    kinds = kinds_read_by(fspath(pretrained.name_or_folder))
+    kind = pretrained._kind_for(kinds, samples, _strings_in(samples, kinds))
     model, trains = pretrained._load(kind), not pretrained.freeze
     if kind == "text":
         return PassthroughReader("str"), Backbone(model).requires_grad_(trains)
-    levels = ImageReader.fit(samples, None)
-    reader = ProcessingReader(model.preprocessor, levels.black, levels.white)
-    return reader, model.backbone.requires_grad_(trains)
+    return ProcessingReader.fit(model.preprocessor, samples), model.backbone.requires_grad_(trains)

@@ -26,12 +26,13 @@ from metriclearn.deep._readers.samples import (
     labels_within,
 )
 from metriclearn.deep._towers import Tower, TowerConfig, build_tower
-from metriclearn.deep._training.fit import Constrained, Labelled
+from metriclearn.deep._training.plan import Constrained, Labelled
 from metriclearn.deep._training.supervision import (
     MatchSupervision,
     PairSupervision,
     TripletSupervision,
 )
+from metriclearn.validation import read_groups
 
 
 class Siamese(BaseSiamese):
@@ -252,6 +253,7 @@ class Siamese(BaseSiamese):
         X: SamplesLike,
         y: ArrayLike | None = None,
         *,
+        groups: ArrayLike | None = None,
         X_val: SamplesLike = None,
         y_val: ArrayLike | None = None,
     ) -> Self:
@@ -265,6 +267,8 @@ class Siamese(BaseSiamese):
         y : array-like of shape (n_samples,)
             The class of each sample. It may be left out if X is such a folder, or a Dataset of
             ``(sample, label)``.
+        groups : array-like of shape (n_samples,), optional
+            The source of each sample, such as a patient. Early stopping holds out whole groups.
         X_val, y_val : samples and array-like, optional
             Labelled validation data, which is scored after each epoch. Its classes may be new.
 
@@ -276,6 +280,8 @@ class Siamese(BaseSiamese):
         with unchanged_on_error(self):
             X, y = in_memory(X, y)
             data = self._labelled(X, self._training_samples(X), y)
+            if groups is not None:
+                data = data._replace(groups=read_groups(groups, len(data.codes)))
             self._train(data, self._validation(X_val, y_val))
         return self
 
@@ -402,6 +408,6 @@ class Siamese(BaseSiamese):
 
     def _embed(self, X: SamplesLike) -> Array:
         check_is_fitted(self, "network_")
-        samples = as_samples(X)
+        samples = as_samples(X, self._towers[0].reads_images)
         self._check_columns(samples)
         return self._embed_domain(samples, 0)

@@ -10,7 +10,14 @@ from PIL import Image
 from sklearn.utils import Tags
 
 from metriclearn import distances
-from metriclearn._images import channels_first, decode, is_file_or_pil, list_images, nominal_range
+from metriclearn._images import (
+    channels_first,
+    decode,
+    is_file_or_pil,
+    list_images,
+    to_8_bits,
+    white_of_type,
+)
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_flag, check_number, check_option, unwrap
 from metriclearn.base import MetricLearner, estimator_parameters
@@ -39,10 +46,7 @@ def _decode_photo(sample: Any, row: int) -> Image.Image:
     values = channels_first(np.asarray(sample)[None])[0]
     if len(values) > 4 or not np.isfinite(values).all():
         raise ValueError(f"Photo {row} must have at most 4 channels, and no NaN, infinity or mask.")
-    black, white = nominal_range(values)
-    if values.dtype != np.uint8:
-        values = ((values - black) * (255 / (white - black))).round().astype(np.uint8)
-    return decode(Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0)))
+    return decode(to_8_bits(values, 0, white_of_type(values, f"photo {row}")))
 
 
 @estimator_parameters

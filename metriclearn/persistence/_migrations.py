@@ -57,6 +57,7 @@ ADDED_IN_2: dict[str, Fields] = {
 RENAMED_IN_3: dict[str, dict[str, str | None]] = {}
 ADDED_IN_3: dict[str, Fields] = {
     "Kernel": {"group_variance": 0.0},
+    "Pretrained": {"strings": "auto"},
 }
 
 
@@ -104,10 +105,22 @@ def _gallery_to_2(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
     return parameters, state
 
 
+def _network_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    for tower in state.get("_towers", []):
+        tower["probe"], (kind, reader) = None, tower["reader"]
+        if kind in ("images", "image_processor"):
+            # A summary has no shape after a fit on files, and only 255 if they had 8 bits.
+            summary = tower["summary"] or {"shape": True}
+            had_deep_files = not summary["shape"] and summary["magnitudes"] != [255, 255]
+            is_usual = reader["black"] == 0 and reader["white"] in (1, 255)
+            reader["covers_files"] = had_deep_files or not is_usual
+    return parameters, state
+
+
 # The first step reads version 1, and each one's result is the next one's input.
 STEPS = [
     Step(RENAMED_IN_2, ADDED_IN_2, {"Gallery": _gallery_to_2}),
-    Step(RENAMED_IN_3, ADDED_IN_3, {}),
+    Step(RENAMED_IN_3, ADDED_IN_3, {"BaseSiamese": _network_to_3}),
 ]
 VERSION = len(STEPS) + 1
 

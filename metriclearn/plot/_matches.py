@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from metriclearn._images import channels_first, decode, is_file_or_pil
+from metriclearn._images import channels_first, decode, has_high_depth, is_file_or_pil, open_image
 from metriclearn._models import embed
 from metriclearn._typing import Array
 from metriclearn._validation import unwrap
@@ -18,7 +18,9 @@ MOST_IMAGES = 400
 
 def _pixels(sample: Any, shape: tuple[int, ...] | None) -> Array:
     if is_file_or_pil(sample):
-        return np.asarray(decode(sample))
+        if not has_high_depth(sample := open_image(sample)):
+            return np.asarray(decode(sample))
+        shape = None
     values = np.asarray(sample) if shape is None else np.reshape(sample, shape)
     values = channels_first(values[None])[0].transpose(1, 2, 0)
     if values.dtype == np.uint8 and values.shape[2] > 1:

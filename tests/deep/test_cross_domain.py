@@ -24,7 +24,7 @@ def two_views(seed, n_rows):
 
 def test_two_towers_match_unseen_objects_across_domains():
     (A, B, _), (new_a, new_b, _) = two_views(1, 500), two_views(2, 30)
-    model = CrossDomainSiamese(max_epochs=15, random_state=0).fit(A, B)
+    model = CrossDomainSiamese(max_epochs=6, width=32, learning_rate=0.01, random_state=0).fit(A, B)
     distances = model.pairwise_distances(new_a, new_b)
     assert np.mean(distances.argmin(axis=1) == np.arange(30)) > 0.8
     gaps = model.transform(new_a) - model.transform(new_b, domain="b")
@@ -37,7 +37,8 @@ def test_two_towers_match_unseen_objects_across_domains():
 
 def test_two_towers_learn_from_shared_labels_alone():
     (A, _, y), (_, B, y_b) = two_views(1, 200), two_views(2, 90)
-    model = CrossDomainSiamese(max_epochs=15, random_state=0).fit(A, B, y, y_b=y_b)
+    model = CrossDomainSiamese(max_epochs=8, width=16, learning_rate=0.02, random_state=0)
+    model.fit(A, B, y, y_b=y_b)
     assert precision_at_1(model.transform(A), y, references=(model.transform(B, "b"), y_b)) > 0.9
 
 
@@ -121,12 +122,17 @@ def test_each_tower_is_loaded_into_its_own_module(tmp_path):
         def forward(self, rows):
             return self.curve(super().forward(rows))
 
+    def square_the_input(module):
+        module.register_forward_pre_hook(lambda _, inputs: inputs[0] ** 2)
+
     A, path = two_views(0, 20)[0], tmp_path / "model"
     for curves in ((torch.sin, torch.tanh), (torch.nn.ReLU(), torch.nn.Tanh())):
         a, b = map(Curved, curves)
         save(model := CrossDomainSiamese(a, network_b=b, max_epochs=1).fit(A, A), path)
         loaded = load(path, network=[a, b])
         assert_array_equal(loaded.pairwise_distances(A, A), model.pairwise_distances(A, A))
+    with pytest.raises(ValueError, match="gives other embeddings"):
+        load(path, network=[a, Curved(torch.nn.Tanh()).apply(square_the_input)])
     assert_array_equal(load(path, network=[b, a]).transform(A, "b"), model.transform(A, "b"))
     with pytest.raises(ValueError, match="no module given has its layers"):
         load(path, network=a)

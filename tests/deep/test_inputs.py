@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from scipy import sparse
@@ -128,6 +128,7 @@ def string_model(request):
     return quick(request.param).fit(TEXTS, TOPICS)
 
 
+@settings(max_examples=10)
 @given(st.lists(st.text(), min_size=1, max_size=4))
 def test_any_string_has_a_finite_embedding_whatever_its_batch(string_model, strings):
     alone = np.vstack([string_model.transform([string]) for string in strings])

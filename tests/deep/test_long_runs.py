@@ -17,6 +17,7 @@ from metriclearn import Siamese
 from metriclearn.deep import Augmentation
 from metriclearn.deep._training.checkpoints import digest_of
 from metriclearn.deep._training.optimisation import Optimisation
+from metriclearn.deep._training.trainer import Trainer
 from tests.support import blobs, make_images, run_process
 
 ROOT = Path(__file__).parents[2]
@@ -111,7 +112,7 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(tmp_path):
         model.fit(X, y)
 
 
-def test_a_checkpoint_of_the_first_release_resumes(tmp_path, monkeypatch):
+def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
     """The file was written at step 7 of this fit's 12."""
     path = shutil.copy(ROOT / "tests" / "fixtures" / "checkpoint_1.state", tmp_path)
     y = np.arange(24) % 3
@@ -145,6 +146,20 @@ def test_the_digest_of_the_data_covers_the_contents_of_files(tmp_path):
     tokens = [["a", "b"], ["c"]], [["a"], ["b", "c"]]
     tables = sparse.eye_array(3), 2 * sparse.eye_array(3), pd.DataFrame({"a": [1], "b": [True]})
     images = Image.new("P", (2, 2)), Image.new("RGB", (2, 2), "red")
-    digests = {digest_of([data]) for data in ([path], *tokens, *tables, *images)}
+    digests = {digest_of([data], True) for data in ([path], *tokens, *tables, *images)}
     path.write_bytes(b"two")
-    assert len(digests | {digest_of([[path]])}) == 9
+    assert len(digests | {digest_of([[path]], True)}) == 9
+    as_text = digest_of([[str(path)]], False)
+    path.unlink()
+    assert digest_of([[str(path)]], False) == as_text
+
+
+def test_a_resume_compares_the_untrained_network_whatever_the_device_rounds(tmp_path, monkeypatch):
+    (X, y), module = blobs(), torch.nn.Linear(10, 4)
+    model = Siamese(module, max_epochs=1, checkpoint=tmp_path / "state")
+    expected, embed = model.fit_transform(X, y), Trainer.embed
+    monkeypatch.setattr(Trainer, "embed", lambda *arguments: embed(*arguments).round(1))
+    assert_array_equal(model.fit_transform(X, y), expected)
+    module.reset_parameters()
+    with pytest.raises(ValueError, match="other data or parameters"):
+        model.fit(X, y)

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from numpy.testing import assert_allclose, assert_array_equal
@@ -58,6 +59,10 @@ def sentence_folder(tmp_path_factory):
     return folder
 
 
+def change(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
 def assert_close(actual, expected):
     assert_allclose(actual, expected, atol=2e-5)
 
@@ -81,6 +86,75 @@ def test_text_gets_the_embeddings_of_sentence_transformers(sentence_folder):
     assert_array_equal(ours.transform(TEXTS), theirs.encode(TEXTS, prompt="pin "))
     with pytest.raises(ValueError, match="prompt_name must be one of 'query', 'document', 'own'"):
         ours.set_params(prompt_name="other").transform(TEXTS)
+
+
+@pytest.mark.parametrize("name", ["passage", "corpus"])
+def test_a_document_s_prompt_holds_under_any_of_its_names(sentence_folder, tmp_path, name):
+    expected = Pretrained(sentence_folder).transform([f"pin {text}" for text in TEXTS])
+    given = Pretrained(sentence_folder, prompts={name: "pin "})
+    assert_close(given.transform_documents(TEXTS), expected)
+    folder = shutil.copytree(sentence_folder, tmp_path / "model")
+    change(folder / "config_sentence_transformers.json", prompts={name: "pin "})
+    assert_close(Pretrained(folder).transform_documents(TEXTS), expected)
+    with pytest.raises(ValueError, match="Nothing would use the prompt 'doc'"):
+        given.set_params(prompts={"doc": "pin "}).fit()
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"document_length": 20, "query_length": 20},
+        {"processing_kwargs": {"text": {"max_length": 9}}},
+    ],
+)
+def test_max_tokens_holds_over_the_model_s_own_limits(sentence_folder, tmp_path, limits):
+    folder = shutil.copytree(sentence_folder, tmp_path / "model")
+    change(folder / "sentence_bert_config.json", **limits)
+    save(Pretrained(folder, max_tokens=5).fit(), tmp_path / "saved")
+    model = load(tmp_path / "saved")
+    for method in (model.transform, model.transform_queries, model.transform_documents):
+        assert_close(*method(["my card is lost", "my card is pin pin"]))
+
+
+def test_max_tokens_holds_for_static_embeddings(sentence_folder, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(sentence_folder)
+    static = modules.StaticEmbedding(tokenizer, embedding_dim=4)
+    SentenceTransformer(modules=[static]).save(str(tmp_path), create_model_card=False)
+    assert_close(*Pretrained(tmp_path, max_tokens=2).transform(["my card", "my card is lost"]))
+
+
+@pytest.mark.parametrize(("model_type", "config"), [("bert", TEXT), ("vit", VISION)])
+def test_a_checkpoint_that_lacks_weights_in_use_is_refused(tmp_path, model_type, config):
+    path = checkpoint(tmp_path, model_type, config) / "model.safetensors"
+    change(tmp_path / "config.json", auto_map={"AutoModel": "own_code.Model"})
+    weights = safetensors.torch.load(path.read_bytes())
+    safetensors.torch.save_file({k: w for k, w in weights.items() if "pooler" not in k}, path)
+    with torch.inference_mode():
+        assert not any(w.is_inference() for w in Pretrained(tmp_path).fit().model_.parameters())
+    renamed = {k.replace("attention", "mixer"): weight for k, weight in weights.items()}
+    safetensors.torch.save_file(renamed, path)
+    with pytest.raises(ValueError, match=r"lacks \d+ of the weights .* such as .*attention"):
+        Pretrained(tmp_path).fit()
+
+
+@pytest.mark.parametrize(("model_type", "config"), [("bert", TEXT), ("vit", VISION)])
+def test_a_save_that_would_change_the_embeddings_is_refused(
+    tmp_path, monkeypatch, model_type, config
+):
+    folder = checkpoint(tmp_path / "model", model_type, config | {"layer_norm_eps": 1.0})
+    samples = TEXTS[:4] if config is TEXT else IMAGES
+    encoder = Pretrained(folder).fit()
+    network = Siamese(encoder, max_epochs=1).fit(samples, LABELS[:4])
+
+    for module in ("_model_files", "_saving"):
+        monkeypatch.setattr(
+            f"metriclearn.deep.{module}.inert",
+            lambda settings: {key: settings[key] for key in settings.keys() - {"layer_norm_eps"}},
+        )
+    for model in (encoder, network):
+        with pytest.raises(TypeError, match="gives other embeddings"):
+            save(model, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
 
 
 def test_it_works_untrained_in_a_pipeline_and_a_gallery(sentence_folder):
@@ -247,6 +321,14 @@ def test_clip_embeds_text_and_images_in_one_space(tmp_path):
         assert_close(found / np.linalg.norm(found, axis=1, keepdims=True), expected)
     # Among other texts, one that ends like an image file is still a text.
     assert model.transform([*TEXTS, "card " * 100, str(tmp_path / "absent.png")]).shape == (9, 8)
+    Image.fromarray(IMAGES[0]).save(path := tmp_path / "image.png")
+    with pytest.raises(ValueError, match="could be either"):
+        model.transform([str(path)])
+    as_image, as_text = model.transform([path])[0], model.transform([str(path), *TEXTS])[0]
+    save(Pretrained(folder).fit([str(path)]), tmp_path / "saved")
+    assert_close(load(tmp_path / "saved").transform([str(path)])[0], as_image)
+    assert_close(model.fit(TEXTS).transform([str(path)])[0], as_text)
+    assert_close(model.set_params(strings="paths").transform([str(path)])[0], as_image)
     assert Pretrained(folder).fit(IMAGES)._defining_values() == model._defining_values()
 
     network = Siamese(model, max_epochs=1).fit(IMAGES, [0, 0, 1, 1])
@@ -263,3 +345,12 @@ def test_an_image_s_type_gives_its_range(tmp_path):
         model.transform(IMAGES.astype(float))
     with pytest.raises(ValueError, match="without a batch axis"):
         model.transform(IMAGES[0])
+
+
+def test_a_network_reads_high_depth_files_in_the_range_of_its_fit(tmp_path):
+    deep = IMAGES[..., 0].astype(np.uint16) * 16
+    files = list(map(Image.fromarray, deep))
+    model = Siamese(Pretrained(checkpoint(tmp_path, "vit", VISION)), max_epochs=1)
+    model.fit(files, LABELS[:4])
+    deep[:, 0, 0] = 5000
+    assert_close(model.transform(list(map(Image.fromarray, deep))), model.transform(deep))

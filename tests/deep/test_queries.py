@@ -1,5 +1,6 @@
 """What a network reads, and how it compares a query with the input of its fit."""
 
+import os
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -68,13 +69,23 @@ def test_a_stray_file_among_images_is_named(people, place, kind):
         quick().fit(paths, [*Y, 0])
 
 
-def test_text_may_mention_files(people):
-    model = quick().fit([*TEXTS, "see photo.png"], [*TOPICS, 0])
-    assert model.transform(["here is scan.jpg"]).shape == (1, 8)
-    names = list(map(str, list_images(people)[0]))
+@pytest.mark.parametrize("network", ["auto", "sequence"])
+def test_text_stays_text_and_the_disk_is_not_looked_at(people, monkeypatch, network):
+    monkeypatch.chdir(people / "person 0")
+    model = quick(network).fit([*TEXTS, "00.PNG"], [*TOPICS, 0])
+    towers = CrossDomainSiamese(**quick(network).get_params()).fit(TEXTS, TEXTS)
+    with monkeypatch.context() as patch:
+        for name in ("isfile", "isdir"):
+            patch.delattr(os.path, name)
+        for fitted in (model, towers):
+            for query in ("00.PNG", ".DS_Store", "absent.png"):
+                assert_allclose(
+                    fitted.transform([query])[0], fitted.transform([*TEXTS, query])[-1], atol=1e-6
+                )
+            with pytest.raises(ValueError, match="single sample"):
+                fitted.transform(".")
     with pytest.raises(ValueError, match="fitted on strings, but X holds images"):
-        model.transform(names)
-    assert quick("text").fit_transform(names, Y).shape == (60, 8)
+        model.transform([Path("00.PNG")])
 
 
 def write_pgm(path, values, top):
@@ -98,10 +109,32 @@ def test_high_depth_files_are_read_with_their_full_range(tmp_path, suffix, top, 
         Image.fromarray((levels * top).astype(dtype)).save(path)
     else:
         write_pgm(path, levels * top, top)
-    for fitted in ([path], GREY, GREY / 255):
-        read = ImageReader.fit(fitted, (32, 32)).open([path]).take(np.arange(1))
-        assert_allclose(read[0, 0], levels, atol=1.1 / max(255, min(top, 4095)))
-    assert_allclose(np.asarray(decode(path))[..., 0], 255 * levels, atol=1.5)
+    read = ImageReader.fit([path], (32, 32)).open([path]).take(np.arange(1))
+    assert_allclose(read[0, 0], levels, atol=1.1 / max(255, min(top, 4095)))
+    readers = [ImageReader.fit(fitted, (32, 32)).open([path]) for fitted in (GREY, GREY / 255)]
+    reads = [partial(each.take, np.arange(1)) for each in readers]
+    for read in [*reads, lambda: np.asarray(decode(path))[None, None, ..., 0] / 255]:
+        if suffix == "pgm" or top in (1, 65535):  # the file or its type states the range
+            assert_allclose(read()[0, 0], levels, atol=1.5 / 255)
+        else:
+            with pytest.raises(ValueError, match="pixel_range"):
+                read()
+
+
+@pytest.mark.parametrize("options", [{}, {"pixel_range": (0, 4095)}, {"pixel_range": (0, 255)}])
+def test_one_hot_pixel_does_not_change_how_the_others_are_read(tmp_path, options):
+    top = options.get("pixel_range", (0, 4095))[1]
+    hot = (plain := (GREY[0] / 255 * top).astype(np.uint16)).copy()
+    hot[0, 0] = 1.25 * top
+    save(quick(**options).fit(list(map(Image.fromarray, GREY)), Y), tmp_path / "model")
+    tower = load(tmp_path / "model")._towers[0]
+    for values in (plain, hot):
+        if options:
+            read = tower.open([Image.fromarray(values)]).take(np.arange(1))
+            assert_allclose(read[0, 0], values / top, atol=1e-6)
+        else:
+            with pytest.raises(ValueError, match="uint16 must run from 0 to 65535"):
+                tower.open([Image.fromarray(values)]).take(np.arange(1))
 
 
 def test_a_dark_high_depth_image_keeps_the_range_of_the_fit():
@@ -141,14 +174,22 @@ RANGES = {
 
 @pytest.mark.parametrize("network", ["cnn", None])
 @pytest.mark.parametrize("fitted", RANGES)
-def test_another_pixel_range_warns_also_after_loading(tmp_path, fitted, network):
+def test_another_pixel_range_is_refused_also_after_loading(tmp_path, fitted, network):
     save(quick(network or flat_module()).fit(RANGES[fitted], Y), tmp_path / "model")
     model = load(tmp_path / "model", network=flat_module())
     for image in RANGES[fitted][:10]:
         model.transform([image])
     for other in RANGES.keys() - {fitted}:
-        with pytest.warns(UserWarning, match="another range"):
+        # A signed image may happen to be bright all over.
+        expect = pytest.warns if (fitted, other) == ("signed", "unit") else pytest.raises
+        with expect((ValueError, UserWarning)[expect is pytest.warns], match="another range"):
             model.transform(RANGES[other][:1])
+
+
+def test_a_dark_or_bright_image_in_the_range_of_the_fit_is_not_refused():
+    assert quick().fit(GREY // 16, Y).transform(GREY[:1]).shape == (1, 8)
+    with pytest.warns(UserWarning, match="another range"):
+        assert quick().fit(GREY, Y).transform(GREY[:1] // 32).shape == (1, 8)
 
 
 def test_a_table_in_other_units_warns_and_one_outlier_does_not():

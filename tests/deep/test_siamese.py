@@ -21,13 +21,14 @@ from sklearn.utils import estimator_checks
 from torch import nn
 
 import metriclearn
-from metriclearn import Siamese
+from metriclearn import Siamese, load, save
 from metriclearn._torch_devices import choose_device
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
 from metriclearn.deep import losses
 from metriclearn.deep._devices import copy_on
-from metriclearn.deep._training import choices, supervision, validation
+from metriclearn.deep._training import plan, supervision, validation
 from metriclearn.deep._training.criterion import HEADS, LOSSES, Criterion
+from metriclearn.deep._training.fit import Fit
 from metriclearn.deep.networks import CNN
 from metriclearn.metrics import precision_at_1
 from tests.support import blobs, held_out_accuracy, make_images, run_python
@@ -109,7 +110,7 @@ def test_each_option_changes_the_result(options):
 
 def test_grid_search_over_the_margin():
     pipeline = make_pipeline(small(loss="triplet", learning_rate=0.02), KNeighborsClassifier(3))
-    search = GridSearchCV(pipeline, {"siamese__margin": [0.1, 0.5]}, cv=2).fit(X, Y)
+    search = GridSearchCV(pipeline, {"siamese__margin": [0.1, 0.5]}, cv=2, refit=False).fit(X, Y)
     assert search.best_score_ > 0.85
 
 
@@ -202,8 +203,42 @@ def test_validation_holds_out_identities_where_classes_are_many(n_classes, by_id
     assert set(y[held]).isdisjoint(y[labels.rows]) == by_identity
 
 
+@pytest.mark.parametrize("kind", ["near copies", "texts", "images", "groups"])
+def test_held_out_rows_have_no_copy_or_group_in_training(kind):
+    (rows, y), source = blobs(0, 60), np.arange(180) % 60
+    noise = np.random.default_rng(0).normal(size=(180, 10))
+    samples = {
+        "near copies": rows[source] + 1e-3 * noise,
+        "texts": [f"{'Text' if row < 60 else 'text '} {row % 60}" for row in range(180)],
+        "images": list(make_images(side=4)[0][source]),
+        "groups": rows[source] + noise,
+    }[kind]
+    data = plan.Labelled([samples], np.arange(3), y[source], source if kind == "groups" else None)
+    planned = plan.Plan(quick(early_stopping=True), data, None, None, False, None)
+    labels = planned.supervision(planned.stopping.hold_out, np.random.default_rng(0))
+    assert set(source[labels.validation.similar].flat).isdisjoint(source[labels.rows])
+    assert len(labels.rows) == 162
+    assert kind == "groups" or np.not_equal(*source[labels.validation.similar.T]).all()
+
+
+def test_groups_reach_the_hold_out():
+    model = quick(early_stopping=True, max_epochs=1)
+    assert model.fit(X, Y, groups=np.arange(150) % 12).n_steps_ == 1  # half of the rows are left
+    with pytest.raises(ValueError, match="too little data"):
+        model.fit(X, Y, groups=Y)
+
+
+def test_a_held_out_pair_is_not_trained_on_in_reverse_or_as_copies():
+    pairs, copies = np.arange(40).reshape(20, 2), np.arange(80) % 40
+    listed = np.vstack([pairs, pairs[:, ::-1], pairs + 40])
+    options = validation.HoldOut(0.2, copies=copies)
+    sampler = supervision._ConstraintSampler(listed, np.ones(60), options, np.random.default_rng(0))
+    assert len(sampler.held) == 12
+    assert set(copies[sampler.held].flat).isdisjoint(copies[sampler.listed].flat)
+
+
 def test_a_warm_start_goes_on_from_the_last_fit():
-    model = small(warm_start=True).fit(X, Y)
+    model = small(warm_start=True, max_epochs=8, learning_rate=0.02).fit(X, Y)
     first = model.history_
     assert model.fit(X, Y).history_[0]["loss"] < (first[0]["loss"] + first[-1]["loss"]) / 2
     with pytest.raises(ValueError, match="warm_start"):
@@ -259,12 +294,51 @@ def test_similar_pairs_alone_can_stop_early():
     assert model.fit_pairs(X[order], pairs, np.ones(147)).best_validation_score_ > 0.7
 
 
-def test_the_copy_on_a_device_follows_the_network():
-    network, device = nn.Linear(2, 2), torch.device("meta")
-    first = copy_on(network, device)
-    assert copy_on(network, device) is first
-    network.load_state_dict(nn.Linear(2, 2).state_dict())
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_the_copy_on_a_device_follows_the_network(is_inference):
+    with torch.inference_mode(is_inference):
+        network, device = nn.Linear(2, 2), torch.device("meta")
+        first = copy_on(network, device)
+        assert copy_on(network, device) is first
+        network.bias.grad = torch.ones(2)
+        torch.optim.AdamW(network.parameters(), fused=True).step()  # which keeps their versions
     assert copy_on(network, device) is not first
+
+
+def test_a_model_that_is_fitted_or_loaded_under_inference_mode_trains_further(tmp_path):
+    with torch.inference_mode():
+        save(model := quick(loss="logistic").fit(X, Y), tmp_path / "model")
+        loaded = load(tmp_path / "model")
+    assert_array_equal(model.transform(X), quick(loss="logistic").fit_transform(X, Y))
+    assert not any(weight.is_inference() for weight in loaded.network_.parameters())
+    assert loaded.partial_fit(X, Y).n_iter_ == 3
+
+
+@pytest.mark.parametrize("network", ["mlp", nn.Identity()])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_callback_transforms_scores_and_saves_the_current_weights(
+    tmp_path, monkeypatch, network, device
+):
+    def look(model, entry):
+        save(model, tmp_path / "model")
+        loaded = load(tmp_path / "model", network=nn.Identity())
+        assert_array_equal(found := model.transform(X), loaded.transform(X))
+        seen.append((model.network_, found, model.score_embeddings(found, found[:1])))
+
+    def as_if_on_the_device(self, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(self._group, "device", torch.device(device))
+            return call_back(self, *arguments)
+
+    seen, call_back = [], Fit._call_back
+    monkeypatch.setattr(Fit, "_call_back", as_if_on_the_device)
+    with pytest.warns(UserWarning, match="callbacks is code"):
+        model = quick(network, loss="logistic", early_stopping=False, callbacks=look).fit(X, Y)
+    (network, first, _), (_, last, scores) = seen
+    assert not np.allclose(first, last)
+    assert_array_equal(last, model.transform(X))
+    assert_array_equal(scores, model.score_embeddings(last, last[:1]))
+    assert (network is model.network_) == (device == "cpu")  # elsewhere, a copy on the CPU
 
 
 @pytest.mark.parametrize(("present", "chosen"), [("cuda", "cuda"), ("mps", "cpu")])
@@ -324,7 +398,7 @@ def test_a_model_unpickles_and_runs_without_its_device():
 
 
 def test_mixed_precision_trains(monkeypatch):
-    monkeypatch.setattr(choices, "supports_bfloat16", lambda device: True)
+    monkeypatch.setattr(plan, "supports_bfloat16", lambda device: True)
     dtypes, forward = set(), CNN.forward
 
     def watched(self, images):

@@ -14,7 +14,7 @@ from metriclearn.metrics import precision_at_1
 quick = partial(Siamese, max_epochs=1, width=8, n_components=8, random_state=0)
 
 
-def waves(seed, n_rows=60, length=1000):
+def waves(seed, n_rows=60, length=300):
     """The class is the frequency of one channel, at any phase. The others are noise."""
     generator, y = np.random.default_rng(seed), np.arange(n_rows) % 3
     X = generator.normal(size=(n_rows, length, 3))

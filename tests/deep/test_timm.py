@@ -14,9 +14,9 @@ PIXELS = np.random.default_rng(0).integers(256, size=(4, 40, 56, 3), dtype=np.ui
 IMAGES, Y = list(map(Image.fromarray, PIXELS)), [0, 0, 1, 1]
 
 
-def tiny(architecture):
+def tiny(architecture, **options):
     overlay = {"mean": (0.2, 0.5, 0.7), "std": (0.3, 0.2, 0.1), "crop_pct": 0.8}
-    model = timm.create_model(architecture, pretrained_cfg_overlay=overlay)
+    model = timm.create_model(architecture, pretrained_cfg_overlay=overlay, **options)
     model.reset_classifier(0)
     return model.eval()
 
@@ -27,11 +27,15 @@ def as_timm_embeds(model):
     return model(torch.stack(list(map(prepare, IMAGES))))
 
 
-@pytest.mark.parametrize("architecture", ["test_resnet", "test_vit"])
-def test_a_folder_gives_timm_s_own_embeddings_also_after_saving(tmp_path, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("test_resnet", {}), ("test_vit", {}), ("test_vit", {"global_pool": "avg"})],
+)
+def test_a_folder_gives_timm_s_own_embeddings_also_after_saving(tmp_path, architecture, options):
     from timm.models._hub import save_for_hf
 
-    save_for_hf(original := tiny(architecture), tmp_path / "model", safe_serialization=True)
+    original = tiny(architecture, **options)
+    save_for_hf(original, tmp_path / "model", model_args=options, safe_serialization=True)
     encoder = Pretrained(tmp_path / "model")
     assert_allclose(encoder.transform(PIXELS), as_timm_embeds(original), atol=1e-5)
     tuned = Siamese(Pretrained(tmp_path / "model", freeze=False), augment=Augmentation(flip=True))

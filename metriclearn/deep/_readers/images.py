@@ -14,8 +14,8 @@ from metriclearn._images import (
     has_high_depth,
     image_suffixes,
     is_file_or_pil,
-    nominal_range,
     open_image,
+    white_of_type,
 )
 from metriclearn._typing import Array
 from metriclearn.deep._readers.samples import (
@@ -56,12 +56,14 @@ def check_batch_axis(samples: Any, fitted_shape: list[int]) -> None:
 class ImageReader:
     """This reader gives image batches of one ``shape``, with ``black`` at 0 and ``white`` at 1.
 
-    Those two are in the units of arrays and high-depth files. 8-bit files run from 0 to 255.
+    Those two are in the units of arrays, and of high-depth files if ``covers_files``. Other files
+    have the range of their type.
     """
 
     shape: list[int]
     black: float
     white: float
+    covers_files: bool
 
     @classmethod
     def fit(cls, samples: Any, size: tuple[int, int] | None, longest: float = LONGEST_SIDE) -> Self:
@@ -71,19 +73,22 @@ class ImageReader:
             for path in samples:
                 if isinstance(path, str | PathLike) and not str(path).lower().endswith(suffixes):
                     open_image(path)
-        shapes, black, white = [], 0.0, 0.0
+        shapes, black, white, covers_files = [], 0.0, 0.0, False
         for row in evenly_spaced_rows(len(samples), 64):
             image, source = _as_array(samples[row])
             check_finite(image, row[None])
             shapes.append(image.shape[1:])
+            covers_files |= source == "high-depth"
             if source != "8-bit":
                 black, white = min(black, float(image.min())), max(white, float(image.max()))
         if black == 0 and white <= 255:
             white = max(1.0, white) if 0 < white < 2 else 255.0
+        else:
+            covers_files = True
         channels, *sides = np.array(shapes).T
         typical = np.median(sides, axis=1)
         height, width = size or np.ceil(typical * min(1, longest / typical.max()))
-        return cls([int(channels.max()), int(height), int(width)], black, white)
+        return cls([int(channels.max()), int(height), int(width)], black, white, covers_files)
 
     def _conform(self, images: Array, black: float, white: float) -> torch.Tensor:
         batch = torch.from_numpy(images.astype(np.float32, order="C")).sub_(black)
@@ -108,9 +113,8 @@ class ImageReader:
         check_finite(image, row[None])
         if source == "8-bit":
             return self._conform(image, 0, 255)
-        if source == "high-depth" and self.black == 0 and self.white in (1, 255):
-            # A fit on such a range says nothing about the depth of this file.
-            return self._conform(image, *nominal_range(image))
+        if source == "high-depth" and not self.covers_files:
+            return self._conform(image, 0, white_of_type(image, f"image {row}", is_file=True))
         return self._conform(image, self.black, self.white)
 
     def open(self, samples: Any) -> BatchLoader:

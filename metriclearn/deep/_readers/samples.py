@@ -78,9 +78,9 @@ def _first_sample(samples: Any) -> Any:
     return next(typed, None)
 
 
-def as_samples(X: SamplesLike) -> Any:
+def as_samples(X: SamplesLike, may_be_folder: bool = True) -> Any:
     """Return a table, an array or a sequence of samples. Nothing large is copied."""
-    if _is_folder(X):
+    if may_be_folder and _is_folder(X):
         return list_images(X)[0]
     if isinstance(X, str | bytes | PathLike | Image.Image):
         raise ValueError(
@@ -107,26 +107,35 @@ def count(samples: Any) -> int:
     return samples.shape[0] if hasattr(samples, "shape") else len(samples)
 
 
-def _look_like_paths(strings: Any) -> bool:
-    """Return whether most strings end like images or name files, or any is an image file."""
-    names = [str(strings[row]) for row in evenly_spaced_rows(len(strings), 20)]
-    suffixes = image_suffixes()
-    clues = np.array([(name.lower().endswith(suffixes), os.path.isfile(name)) for name in names])
-    return bool(clues.any(axis=1).mean() > 0.5 or clues.all(axis=1).any())
-
-
 def kind_of(samples: Any) -> str:
-    """Return the kind of the samples: "table", "images", "text" or "sequence"."""
+    """Return "table", "images", "text" or "sequence", by types alone. All strings are text."""
     if sparse.issparse(samples) or hasattr(samples, "columns"):
         return "table"
     first = _first_sample(samples)
     if isinstance(first, str):
-        return "images" if _look_like_paths(samples) else "text"
+        return "text"
     if isinstance(first, PathLike | Image.Image) or np.ndim(first) >= 2:
         return "images"
     if isinstance(first, list | tuple) and (not first or isinstance(first[0], str)):
         return "sequence"
     return "table"
+
+
+def mostly(strings: Any, holds: Callable[[str], bool]) -> bool:
+    rows = evenly_spaced_rows(len(strings), 20)
+    return 2 * sum(holds(str(strings[row])) for row in rows) > len(rows)
+
+
+def ends_like_an_image(name: str) -> bool:
+    return name.lower().endswith(image_suffixes())
+
+
+def kind_to_fit(samples: Any) -> str:
+    """Return the kind for a fit to record. Strings are images if most of them look like paths."""
+    kind = kind_of(samples)
+    if kind == "text" and mostly(samples, lambda s: ends_like_an_image(s) or os.path.isfile(s)):
+        return "images"
+    return kind
 
 
 def evenly_spaced_rows(n_rows: int, most: int) -> Array:

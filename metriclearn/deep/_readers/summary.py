@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import isfile
 from typing import Any, Self
 
 import numpy as np
@@ -76,10 +75,8 @@ class InputSummary:
         found = kind_of(samples)
         if self.kind == "signals" and found in ("table", "images"):
             return  # their reader checks the shape
-        if found in ("text", "images") and isinstance(first := samples[0], str):
-            # Only files that exist show that strings are not text, which may end in ".png".
-            is_path = self.kind == "images" or (found == "images" and isfile(first))
-            found = "images" if is_path else "text"
+        if (self.kind, found) == ("images", "text"):
+            return  # paths
         if self.kind == "sequence" and found != "images" and not holds_floats(samples):
             return  # tokens come in many containers, which their reader checks
         if (self.kind, found) == ("text", "sequence") and all(len(t) == 1 for t in samples[0]):
@@ -90,11 +87,15 @@ class InputSummary:
                 f"The model was fitted on {_NAMES[self.kind]}, but X holds {_NAMES[found]}.{hint}"
             )
 
-    def check_scale(self, samples: Any) -> None:
-        """Warn if the values are plainly in another range than those of the fit."""
+    def check_scale(self, samples: Any, white: float | None) -> None:
+        """Refuse images in another range than the fit's, and warn of values that may be.
+
+        ``white`` is that of the reader, if it has one.
+        """
         if self.magnitudes is None:
             return
         (least, most), arrays = self.magnitudes, []
+        most = max(most, white or 0)
         for sample in _probe(samples, 9):
             # A file states its own range, unless the fit has set that of high-depth images.
             if not is_file_or_pil(sample):
@@ -107,20 +108,23 @@ class InputSummary:
         typical = np.median(magnitudes)
         if typical > SCALE_FACTOR * most or 0 < typical < least / SCALE_FACTOR:
             problem = f"reach about {typical:.3g}, but those of the fit {least:.3g} to {most:.3g}"
+            # An image of the fit's own type may simply be dark.
+            ceiling = {"f": 1, "u": 256.0 ** arrays[0].itemsize}.get(arrays[0].dtype.kind, 0)
+            is_certain = typical > most or typical <= ceiling < least / 2
         elif self.kind == "images" and typical and abs(is_signed.mean() - self.signed_share) == 1:
             here, there = ("", "never ") if is_signed.all() else ("never ", "")
             problem = f"{here}go below zero, but those of the fit {there}did"
+            is_certain = is_signed.all()
         else:
             return
-        warnings.warn(
-            f"The values of X {problem}. If X has another range or other units, its embeddings "
-            "are wrong: scale it as the training data was scaled.",
-            stacklevel=2,
-        )
+        advice = "If X has another range or other units, scale it as the training data was scaled."
+        if is_certain and self.kind == "images":
+            raise ValueError(f"The values of X {problem}. {advice}")
+        warnings.warn(f"The values of X {problem}. {advice}", stacklevel=2)
 
 
-class ReleasedDecoding(Sequence):
-    """This view cuts high-depth images to 8 bits as release 0.1 did, for the models it trained."""
+class EightBitImages(Sequence):
+    """This view cuts high-depth images to 8 bits, as a model from a version 1 file expects."""
 
     def __init__(self, samples: Any) -> None:
         self._samples = samples

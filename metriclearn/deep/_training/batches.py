@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from metriclearn._typing import Array
-from metriclearn.deep._devices import seeded
+from metriclearn.deep._devices import CPU, seeded
 from metriclearn.deep._loading import data_loader
 from metriclearn.deep._readers.samples import BatchLoader
 from metriclearn.deep._training.process_group import ProcessGroup
@@ -51,7 +50,7 @@ class TrainingBatches:
 
         def load(step: Step) -> tuple[Step, Any]:
             # A Dataset may change its samples at random.
-            with seeded(step.generator, torch.device("cpu"), rank):
+            with seeded(step.generator, CPU, rank):
                 return step, loader.take(step.rows[step.shard])
 
         self._steps = _Steps(supervision, group, seed)

@@ -20,6 +20,7 @@ from metriclearn._files import replacing
 from metriclearn._images import decode, has_high_depth
 from metriclearn._linalg import BLOCK_ENTRIES
 from metriclearn._threads import row_blocks
+from metriclearn.deep._model_files import outputs_agree
 from metriclearn.deep._training.supervision import LabelSupervision
 from metriclearn.deep._training.trainer import Trainer, TrainingState
 from metriclearn.deep._training.validation import BestEpoch
@@ -27,10 +28,11 @@ from metriclearn.deep._training.validation import BestEpoch
 FORMAT = "metriclearn checkpoint 2"
 
 
-def _contents(value: Any) -> Iterator[bytes]:
+def _contents(value: Any, reads_files: bool = False) -> Iterator[bytes]:
     """Yield the bytes of a table, a collection of samples or a sample, in pieces."""
     if isinstance(value, str | PathLike):
-        yield Path(value).read_bytes() if isfile(value) else str(value).encode(errors="replace")
+        is_file = reads_files and isfile(value)
+        yield Path(value).read_bytes() if is_file else str(value).encode(errors="replace")
     elif isinstance(value, Image.Image):
         yield from _contents(np.asarray(value if has_high_depth(value) else decode(value)))
     elif sparse.issparse(value):
@@ -39,18 +41,19 @@ def _contents(value: Any) -> Iterator[bytes]:
     elif isinstance(value, Sequence):
         yield len(value).to_bytes(8)
         for item in value:
-            yield from _contents(item)
+            yield from _contents(item, reads_files)
     elif (array := np.atleast_1d(value)).dtype.kind in "biuf":
         for block in row_blocks(len(array), BLOCK_ENTRIES // max(1, array[:1].size)):
             yield array[block].astype(np.float64).tobytes()
     else:
-        yield from _contents([str(item) for item in array] if np.ndim(value) == 0 else list(array))
+        items = list(map(str, array)) if np.ndim(value) == 0 else list(array)
+        yield from _contents(items, reads_files)
 
 
-def digest_of(data: list[Any]) -> str:
+def digest_of(data: list[Any], reads_files: bool) -> str:
     """Return a hash of all the samples, labels and constraints of a fit, with files' contents."""
     digest = hashlib.sha256()
-    for piece in _contents(data):
+    for piece in _contents(data, reads_files):
         digest.update(len(piece).to_bytes(8))
         digest.update(piece)
     return digest.hexdigest()
@@ -145,12 +148,13 @@ class Checkpointer:
 
     def resume(self, trainer: Trainer, saved: dict[str, Any]) -> None:
         own = self._identity
-        # Version 1 has no digest of the data, and fewer parameters.
+        # An older file has fewer parameters, and may lack the data or the outputs.
+        outputs = saved.get("untrained", own["untrained"])
         if not (
             saved["parameters"].items() <= own["parameters"].items()
             and saved.get("data", own["data"]) == own["data"]
             and saved["rows"] == own["rows"]
-            and torch.allclose(saved["probe"], own["probe"], atol=1e-3)
+            and outputs_agree(outputs.numpy(), own["untrained"].numpy())
         ):
             raise ValueError(
                 f"{self._path} is the checkpoint of a fit with other data or parameters. "

@@ -15,12 +15,14 @@ from metriclearn.deep._training.validation import (
     HoldOut,
     Validation,
     ValidationPairs,
-    choose_split,
-    rows_to_hold_out,
-    validation_of,
+    hold_out_labelled,
 )
+from metriclearn.deep.losses import ClassificationLoss
 from metriclearn.deep.miners import closest_dissimilar
 from metriclearn.deep.samplers import BalancedBatchSampler
+from metriclearn.validation import hold_out as hold_out_units, pair_units
+
+ROWS_FOR_A_PROXY = 4
 
 
 class Supervision(Protocol):
@@ -54,14 +56,11 @@ class LabelSupervision:
         domains: Array | None = None,
     ) -> None:
         self.labels, self.codes = labels, (codes := by_first_appearance(labels))
-        self._generator, self.split = generator, None
+        self._generator, self.rows = generator, np.arange(len(codes))
+        self.split: str | None = None
         self.validation: Validation | None = None
-        held = np.zeros(len(codes), bool)
         if hold_out.fraction:
-            self.split = choose_split(codes) if hold_out.split == "auto" else hold_out.split
-            held = rows_to_hold_out(codes, hold_out.fraction, self.split, generator)
-            self.validation = validation_of(codes, held, hold_out.scoring, generator)
-        self.rows = np.flatnonzero(~held)
+            self.rows, self.split, self.validation = hold_out_labelled(codes, hold_out, generator)
         self.sampler = BalancedBatchSampler(
             codes[self.rows],
             batch_size,
@@ -88,19 +87,32 @@ class LabelSupervision:
     def hard_negatives(self, embed: Embed, n_jobs: int | None) -> Array:
         return closest_dissimilar(embed(self.rows), self.codes[self.rows], n_jobs=n_jobs)
 
+    @torch.no_grad()
+    def start_proxies(self, loss: ClassificationLoss, embed: Embed) -> None:
+        """Start each class's vector at its mean. Random ones would undo what a network knows."""
+        rows = self.rows[np.argsort(self.labels[self.rows], kind="stable")]
+        labels = self.labels[rows]
+        rows = rows[np.arange(len(rows)) - np.searchsorted(labels, labels) < ROWS_FOR_A_PROXY]
+        classes, starts = np.unique(self.labels[rows], return_index=True)
+        means = torch.from_numpy(np.add.reduceat(embed(rows), starts))
+        loss.directions[classes] = torch.nn.functional.normalize(means).to(loss.directions)
+
 
 class _ConstraintSampler:
     """This sampler draws pairs or triplets by weight, so that a weight of 2 is exactly a repeat."""
 
     def __init__(
-        self, listed: Array, weights: Array, fraction: float, generator: np.random.Generator
+        self, listed: Array, weights: Array, hold_out: HoldOut, generator: np.random.Generator
     ) -> None:
         listed, copies = np.unique(listed[weights > 0], axis=0, return_inverse=True)
         weights = np.bincount(copies.ravel(), weights[weights > 0])
-        n_held = max(1, round(fraction * len(listed))) if fraction else 0
-        if n_held >= len(listed):
-            raise ValueError(TOO_FEW_TO_HOLD_OUT)
-        held, kept = np.split(generator.permutation(len(listed)), [n_held])
+        kept, held = generator.permutation(len(listed)), np.arange(0)
+        if hold_out.fraction:
+            # A constraint is repeated by one on copies of its rows, and a pair by its reverse.
+            rows = listed if hold_out.copies is None else hold_out.copies[listed]
+            kept, held = hold_out_units(pair_units(rows), hold_out.fraction, generator)
+            if not len(held):
+                raise ValueError(TOO_FEW_TO_HOLD_OUT)
         self.held, self.listed = listed[held], listed[kept]
         self._ends = np.cumsum(weights[kept])
 
@@ -124,14 +136,13 @@ class PairSupervision:
     ) -> None:
         if not weights[same].any():
             raise ValueError("No similar pair has a positive weight, and training needs one.")
-        fraction = hold_out.fraction
-        self._similar = _ConstraintSampler(pairs[same], weights[same], fraction, generator)
-        self._dissimilar = _ConstraintSampler(pairs[~same], weights[~same], fraction, generator)
+        self._similar = _ConstraintSampler(pairs[same], weights[same], hold_out, generator)
+        self._dissimilar = _ConstraintSampler(pairs[~same], weights[~same], hold_out, generator)
         kept = np.vstack([self._similar.listed, self._dissimilar.listed])
         self._n_each, self.rows = max(1, batch_size // 4), np.unique(kept)
         self.n_batches = -(-len(kept) // (2 * self._n_each))
         held = ValidationPairs(self._similar.held, self._dissimilar.held)
-        self.validation: Validation | None = held if fraction else None
+        self.validation: Validation | None = held if hold_out.fraction else None
         self._n_similar = min(self._n_each, 2 * len(self._similar.listed))
 
     def draw(self, generator: np.random.Generator) -> Array:
@@ -166,7 +177,7 @@ class MatchSupervision:
             return links + links.T + sparse.eye_array(n_rows, dtype=bool)
 
         fraction = hold_out.fraction
-        self._sampler = _ConstraintSampler(pairs, weights, fraction, generator)
+        self._sampler = _ConstraintSampler(pairs, weights, hold_out, generator)
         listed, held = self._sampler.listed, self._sampler.held
         self._known, self._trained = graph(pairs[weights > 0]), graph(listed)
         self.rows = np.setdiff1d(range(n_rows), np.setdiff1d(held, listed))
@@ -211,13 +222,12 @@ class TripletSupervision:
         hold_out: HoldOut,
         generator: np.random.Generator,
     ) -> None:
-        fraction = hold_out.fraction
-        self._sampler = _ConstraintSampler(triplets, weights, fraction, generator)
+        self._sampler = _ConstraintSampler(triplets, weights, hold_out, generator)
         self._count = max(1, batch_size // 3)
         self.rows, held = np.unique(self._sampler.listed), self._sampler.held
         self.n_batches = -(-len(self._sampler.listed) // self._count)
         self.validation: Validation | None = (
-            ValidationPairs(held[:, :2], held[:, ::2], matched=True) if fraction else None
+            ValidationPairs(held[:, :2], held[:, ::2], matched=True) if hold_out.fraction else None
         )
 
     def draw(self, generator: np.random.Generator) -> Array:

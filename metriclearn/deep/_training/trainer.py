@@ -80,7 +80,7 @@ class Trainer:
         group.broadcast_state(self.trainable)
         self._wrapped = group.wrap(self._model)
         self.validate: Callable[[], float] | None = None
-        self.end_epoch: Callable[[list[Entry]], bool] | None = None
+        self.end_epoch: Callable[[TrainingState], bool] | None = None
         self.best = BestEpoch()
         self.start_at(TrainingState())
 
@@ -162,7 +162,7 @@ class Trainer:
         stops = False
         if self.end_epoch is not None:
             self._group.broadcast_state(self._model.eval())
-            stops = self.end_epoch(state.history)
+            stops = self.end_epoch(state)
             self._model.train()
         stops, state.history[-1] = _, entry = self._group.broadcast((stops, entry))
         if patience is not None:

@@ -13,6 +13,7 @@ from metriclearn._typing import Array
 from metriclearn.constraints import pairs_from_labels
 from metriclearn.deep._readers.samples import evenly_spaced_rows
 from metriclearn.metrics import map_at_r
+from metriclearn.validation import hold_out, join_units
 
 Embed = Callable[[Array], Array]
 TOO_FEW_TO_HOLD_OUT = (
@@ -30,6 +31,8 @@ class HoldOut(NamedTuple):
     fraction: float = 0.0
     split: str = "auto"
     scoring: str = "auc"
+    copies: Array | None = None  # the unit of each row, which its copies share
+    groups: Array | None = None
 
 
 class ValidationPairs(NamedTuple):
@@ -66,17 +69,16 @@ Validation = ValidationPairs | ValidationQueries
 
 
 def validation_of(
-    codes: Array, held: Array, scoring: str, generator: np.random.Generator
+    codes: Array, rows: Array, scoring: str, generator: np.random.Generator
 ) -> Validation:
-    """Build the score of the labelled rows that ``held`` marks."""
-    rows = np.flatnonzero(held)
+    """Build the score of the labelled rows that are held out."""
     if scoring == "auc":
-        pairs, same = pairs_from_labels(codes[held], MOST_PAIRS, random_state=generator)
+        pairs, same = pairs_from_labels(codes[rows], MOST_PAIRS, random_state=generator)
         return ValidationPairs(rows[pairs[same]], rows[pairs[~same]])
     # In a gallery, a new class competes with the trained ones, which training makes attractive.
-    others = np.flatnonzero(~np.isin(codes, codes[held]))
+    others = np.flatnonzero(~np.isin(codes, codes[rows]))
     others = others[evenly_spaced_rows(len(others), MOST_DISTRACTORS)]
-    labels = np.append(codes[held], codes.max() + 1 + np.arange(len(others)))
+    labels = np.append(codes[rows], codes.max() + 1 + np.arange(len(others)))
     return ValidationQueries(np.append(rows, others), labels)
 
 
@@ -91,20 +93,30 @@ def choose_split(codes: Array) -> str:
     return "classes" if has_many else "rows"
 
 
-def rows_to_hold_out(
-    codes: Array, fraction: float, split: str, generator: np.random.Generator
-) -> Array:
-    sizes, held = np.bincount(codes), np.zeros(len(codes), bool)
-    usable = np.flatnonzero(sizes > 1)
+def hold_out_labelled(
+    codes: Array, options: HoldOut, generator: np.random.Generator
+) -> tuple[Array, str, Validation]:
+    """Return the rows to train on, the kind of split, and the score of the other rows."""
+    units = copies = np.arange(len(codes)) if options.copies is None else options.copies
+    if options.groups is not None:
+        units = join_units(copies, options.groups)
+    # A copy is always nearest, so only one of them is scored.
+    distinct = np.sort(np.unique(np.column_stack([copies, codes]), axis=0, return_index=True)[1])
+    split = choose_split(codes[distinct]) if options.split == "auto" else options.split
     if split == "classes":
-        n_held = min(len(usable), max(2, round(fraction * len(usable))))
-        held = np.isin(codes, generator.choice(usable, n_held, replace=False))
-    for label in usable[sizes[usable] >= 4] if split == "rows" else ():
-        n_held = np.clip(round(fraction * sizes[label]), 2, sizes[label] - 2)
-        held[generator.choice(np.flatnonzero(codes == label), n_held, replace=False)] = True
+        # Groups that run across most classes, as writers do across letters, cannot stay whole.
+        joined = join_units(codes, units)
+        units = joined if 2 * joined.max() > codes.max() else join_units(codes, copies)
+        rows, strata = distinct[np.bincount(codes[distinct])[codes[distinct]] > 1], None
+    else:
+        rows, strata = distinct, codes[distinct]
+    if len(rows):
+        rows = rows[hold_out(units[rows], options.fraction, generator, strata, least=2).held]
+    held = np.isin(units, units[rows])
     if min(len(set(codes[held])), len(set(codes[~held]))) < 2:
         raise ValueError(TOO_FEW_TO_HOLD_OUT)
-    return held
+    validation = validation_of(codes, distinct[held[distinct]], options.scoring, generator)
+    return np.flatnonzero(~held), split, validation
 
 
 @dataclass
