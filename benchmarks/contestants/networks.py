@@ -12,12 +12,9 @@ from torch.nn import functional
 
 import metriclearn
 from benchmarks.contestants import Fit, Problem
-from metriclearn.deep.losses import TripletLoss
 
 
-def ours(pretrained: str | None = None, threads: int | None = None, **options: Any) -> Fit:
-    if threads:
-        torch.set_num_threads(threads)
+def ours(pretrained: str | None = None, **options: Any) -> Fit:
     if pretrained:
         options["network"] = metriclearn.Pretrained(pretrained)
     one, two = metriclearn.Siamese, metriclearn.CrossDomainSiamese
@@ -30,11 +27,6 @@ def ours(pretrained: str | None = None, threads: int | None = None, **options: A
         return {"embeddings": list(map(model.transform, problem["asked"]))}
 
     return fit
-
-
-def on_folder() -> Fit:
-    model = metriclearn.Siamese(max_epochs=1, width=16, random_state=0)
-    return lambda problem: {"steps": model.fit(problem["folder"]).n_steps_}
 
 
 def _image_network(X: np.ndarray) -> tuple[nn.Module, Any]:
@@ -135,25 +127,3 @@ def peer(max_time: float, network: str = "auto", pretrained: str | None = None) 
             }
 
     return fit
-
-
-def triplet_step(library: str) -> Fit:
-    """Forward and backward through the semi-hard triplet loss."""
-    loss: Any = TripletLoss(0.2, "semi-hard")
-    if library == "peer":
-        from pytorch_metric_learning import distances, losses, miners
-
-        squared = distances.LpDistance(power=2)
-        mine = miners.TripletMarginMiner(0.2, "semihard", distance=squared)
-        hinge = losses.TripletMarginLoss(0.2, distance=squared)
-
-        def loss(embeddings: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-            return hinge(embeddings, labels, mine(embeddings, labels))
-
-    def step(problem: Problem) -> dict[str, Any]:
-        embeddings = torch.tensor(problem["X"], requires_grad=True)
-        value = loss(embeddings, torch.tensor(problem["y"]))
-        value.backward()
-        return {"loss": value.item()}
-
-    return step
