@@ -6,16 +6,15 @@ from metriclearn.linear.covariance import Covariance
 from metriclearn.linear.itml import ITML
 from metriclearn.linear.lfda import LFDA
 from metriclearn.linear.lmnn import LMNN, LMNNClassifier
-from metriclearn.linear.lmnn_cv import LMNNCV
 from metriclearn.linear.lsml import LSML
 from metriclearn.linear.mlkr import MLKR
 from metriclearn.linear.mmc import MMC
-from metriclearn.linear.mmc_cv import MMCCV
 from metriclearn.linear.nca import NCA
 from metriclearn.linear.rca import RCA
 from metriclearn.linear.rfm import RFM
 from metriclearn.linear.scml import SCML
 from metriclearn.linear.sdml import SDML
+from metriclearn.linear.tuning import LMNNCV, MMCCV
 
 __all__ = [
     "ITML",

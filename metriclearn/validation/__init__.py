@@ -14,6 +14,7 @@ from metriclearn.validation._copies import find_copies as find_copies
 from metriclearn.validation._splits import (
     Split as Split,
     hold_out as hold_out,
+    hold_out_members as hold_out_members,
     make_folds as make_folds,
     splits_from as splits_from,
     time_folds as time_folds,

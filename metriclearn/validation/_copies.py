@@ -89,7 +89,8 @@ def find_copies(X: Samples) -> Array:
     them too. A target in one more column helps to tell the two cases apart. The numbers follow the
     rows' values, and not their order.
     """
-    X = sparse.csr_array(X) if sparse.issparse(X) else X
+    if sparse.issparse(X):
+        X = dense(X) if X.shape[0] * X.shape[1] <= 4 * BLOCK_ENTRIES else sparse.csr_array(X)
     points, first, equal, counts = np.unique(
         _project(X), axis=0, return_index=True, return_inverse=True, return_counts=True
     )

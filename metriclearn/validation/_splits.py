@@ -9,6 +9,7 @@ from sklearn.model_selection import KFold, StratifiedKFold, TimeSeriesSplit, che
 
 from metriclearn._typing import Array
 from metriclearn._validation import check_indices
+from metriclearn.constraints import linked_groups
 
 # StratifiedKFold takes time in proportion to the rows times the strata.
 MOST_STRATA = 1000
@@ -73,6 +74,18 @@ def hold_out(
     quotas = np.clip(np.round(fraction * sizes), least, sizes - least) * (sizes >= 2 * least)
     places = np.argsort(np.lexsort((generator.random(len(labels)), labels)))
     return Split.of_mask((places < (np.cumsum(sizes) - sizes + quotas)[labels])[units])
+
+
+def hold_out_members(pairs: Array, fraction: float, generator: np.random.Generator) -> Split:
+    """Split pairs of units so that no unit is on both sides. Pairs across the split are unused."""
+    uses = np.bincount(pairs.ravel())
+    # Units that pairs link stay side by side, so that few pairs are cut.
+    clusters = linked_groups(pairs, len(uses))
+    order = np.lexsort((generator.random(len(uses)), generator.random(len(uses))[clusters]))
+    is_held = np.zeros(len(uses), bool)
+    is_held[order] = np.cumsum(uses[order]) - uses[order] / 2 < fraction * uses.sum()
+    n_held = is_held[pairs].sum(axis=1)
+    return Split(np.flatnonzero(n_held == 0), np.flatnonzero(n_held == 2))
 
 
 def time_folds(times: Array, n_folds: int, units: Array | None = None) -> list[Split]:

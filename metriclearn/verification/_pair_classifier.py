@@ -26,20 +26,19 @@ from metriclearn._validation import (
     check_number,
     check_option,
     check_pair_labels,
-    make_generator,
     read_labels,
     unchanged_on_error,
 )
 from metriclearn.base import MetricLearner
-from metriclearn.constraints import linked_groups
+from metriclearn.constraints import SmallClassWarning, linked_groups
 from metriclearn.metrics import OperatingPoints, pair_threshold
 from metriclearn.verification._pairs import (
+    copies_among,
     count,
-    hold_out_pairs,
-    hold_out_people,
     looks_like_classes,
     number_samples,
     sides_of,
+    split_pairs,
     stacked,
     take,
 )
@@ -73,8 +72,7 @@ def _learn(model: Any, samples: Any, pairs: Array, same: Array) -> None:
     elif hasattr(model, "fit_pairs"):
         model.fit_pairs(samples, pairs, same)
     elif getattr(model, "_learns_from_classes", True):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*fewer target neighbours")
+        with warnings.catch_warnings(action="ignore", category=SmallClassWarning):
             model.fit(samples, groups)
     else:
         raise ValueError(
@@ -184,20 +182,23 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
 
     def _train(self, first: Any, second: Any, same: Array, people: Array, by_people: bool) -> Array:
         """Fit the learner on some of the pairs, and return the positions of the others."""
-        generator = make_generator(self.random_state)
-        if by_people:
-            fitted, held = hold_out_people(people, same, self.validation_fraction, generator)
-        else:
-            fitted, held = hold_out_pairs(same, self.validation_fraction, generator)
-        if has_two_domains(self.learner_):
-            matched = np.flatnonzero(fitted & same)
+        pairs, rows = number_samples(first, second)
+        is_crossed = has_two_domains(self.learner_)
+        samples = rows if is_crossed else take(stacked(first, second), rows)
+        fitted, held = split_pairs(
+            copies_among(samples)[pairs],
+            people if by_people else None,
+            same,
+            self.validation_fraction,
+            self.random_state,
+        )
+        if is_crossed:
+            matched = fitted[same[fitted]]
             self.learner_.fit(take(first, matched), take(second, matched), people[matched, 0])
         else:
-            pairs, rows = number_samples(first, second)
             used, pairs = np.unique(pairs[fitted], return_inverse=True)
-            samples = take(stacked(first, second), rows[used])
-            _learn(self.learner_, samples, pairs.reshape(-1, 2), same[fitted])
-        return np.flatnonzero(held)
+            _learn(self.learner_, take(samples, used), pairs.reshape(-1, 2), same[fitted])
+        return held
 
     def _choose_threshold(
         self, distances: Array, same: Array, share_same: float, people: Array | None

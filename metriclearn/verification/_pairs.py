@@ -10,8 +10,15 @@ from scipy import sparse
 
 from metriclearn._models import is_empty
 from metriclearn._typing import Array
-from metriclearn._validation import unwrap
-from metriclearn.constraints import linked_groups
+from metriclearn._validation import make_generator, unwrap
+from metriclearn.validation import (
+    Split,
+    find_copies,
+    hold_out,
+    hold_out_members,
+    join_units,
+    pair_units,
+)
 
 # With fewer identities than this, the model will meet the same ones again.
 FEWEST_IDENTITIES = 10
@@ -128,35 +135,32 @@ def looks_like_classes(groups: Array, similar: Array) -> bool:
     return bool(sizes.max() > LARGEST_PERSON_SHARE * sizes.sum())
 
 
-def hold_out_people(
-    identities: Array, same: Array, fraction: float, generator: np.random.Generator
-) -> tuple[Array, Array]:
-    """Return masks of the pairs to train on and to calibrate on, which share no identity.
+def copies_among(samples: Any) -> Array:
+    """Return units for distinct samples, in which rows of numbers join their near copies."""
+    rows = samples.to_numpy() if hasattr(samples, "columns") else samples
+    units = np.arange(count(samples))
+    is_numeric = getattr(rows, "ndim", 0) == 2 and rows.dtype.kind == "f"
+    if is_numeric and np.isfinite(rows.sum()):
+        return join_units(units, find_copies(rows))
+    return units
 
-    ``identities`` has shape (m, 2). Pairs across the split are unused. If too few pairs would
-    remain, the split is by pairs instead.
+
+def split_pairs(
+    copies: Array, people: Array | None, same: Array, fraction: float, random_state: Any
+) -> Split:
+    """Hold out whole people if enough pairs remain on both sides, and else pairs of each kind.
+
+    ``copies`` and ``people`` number the two samples of each pair, and who is in them.
     """
-    uses = np.bincount(identities.ravel())
-    # Identities that dissimilar pairs link stay side by side, so that few pairs are cut.
-    clusters = linked_groups(identities, len(uses))
-    order = np.lexsort((generator.random(len(uses)), generator.random(len(uses))[clusters]))
-    is_held = np.zeros(len(uses), bool)
-    is_held[order] = np.cumsum(uses[order]) - uses[order] / 2 < fraction * uses.sum()
-    fitted, held = is_held[identities].sum(axis=1) == 0, is_held[identities].sum(axis=1) == 2
-    fewest = min(np.count_nonzero(part & kind) for part in (fitted, held) for kind in (same, ~same))
-    if len(np.unique(identities[same])) >= FEWEST_IDENTITIES and fewest >= FEWEST_HELD_OUT:
-        return fitted, held
-    return hold_out_pairs(same, fraction, generator)
+    generator = make_generator(random_state)
 
+    def fewest(split: Split) -> int:
+        return min(np.bincount(same[part], minlength=2).min() for part in split)
 
-def hold_out_pairs(
-    same: Array, fraction: float, generator: np.random.Generator
-) -> tuple[Array, Array]:
-    """Return masks of the pairs to train on and to calibrate on, by a stratified random split."""
-    held = np.zeros(len(same), bool)
-    for kind in map(np.flatnonzero, (same, ~same)):
-        if len(kind) < 2:
-            raise ValueError("Training and calibrating need at least two pairs of each kind.")
-        n_held = np.clip(round(fraction * len(kind)), 1, len(kind) - 1)
-        held[generator.choice(kind, n_held, replace=False)] = True
-    return ~held, held
+    if people is not None and len(np.unique(people[same])) >= FEWEST_IDENTITIES:
+        members = join_units(people.ravel(), copies.ravel()).reshape(-1, 2)
+        if fewest(split := hold_out_members(members, fraction, generator)) >= FEWEST_HELD_OUT:
+            return split
+    if not fewest(split := hold_out(pair_units(copies), fraction, generator, same)):
+        raise ValueError("Training and calibrating need at least two distinct pairs of each kind.")
+    return split

@@ -9,7 +9,7 @@ from sklearn.utils import estimator_checks
 
 from metriclearn import LMNN, LMNNCV, MMC, MMCCV
 from metriclearn.constraints import PairConstraints, pairs_from_labels
-from metriclearn.linear.mmc_cv import _misordered
+from metriclearn.linear.tuning import _misordered
 from tests.oracles import squared_distances
 from tests.support import assert_same_metric, blobs, seeds, small_problem
 
@@ -44,7 +44,8 @@ def test_the_result_is_the_plain_learner_with_the_best_parameters(kind, plain):
     expected = plain(**options, **model.best_params_).fit(X, y)
     assert_allclose(model.transform(X), expected.transform(X), atol=1e-9)
     assert model.duality_gap_ == pytest.approx(expected.duality_gap_)
-    assert all(getattr(model, f"{name}_") == value for name, value in model.best_params_.items())
+    assert model.n_neighbors_ == model.best_params_["n_neighbors"]
+    assert model.alpha_ == getattr(expected, "alpha_", expected.alpha)
     assert len({len(column) for column in model.cv_results_.values()}) == 1
     assert set(model.cv_results_["alpha"]) == set(model.alphas)
     assert set(model.cv_results_["n_neighbors"]) == set(model.n_neighbors)
@@ -64,9 +65,9 @@ def test_the_loss_is_that_of_held_out_rows_under_a_fold_s_own_metric():
     X, y = small_problem(0, n_rows=60)
     fitted, held = np.arange(45), np.arange(45, 60)
     model = LMNNCV(3, alphas=1e9, max_passes=1, prior="diagonal", cv=[(fitted, held)]).fit(X, y)
-    scaled = X / X.std(axis=0)
-    nearest = np.argsort(squared_distances(scaled[held], scaled[fitted]))[:, :12]
-    against = np.average(y[nearest] != y[held, None], axis=1, weights=0.8 ** np.arange(12))
+    scaled = X / X[fitted].std(axis=0)
+    nearest = np.argsort(squared_distances(scaled[held], scaled[fitted]))[:, :6]
+    against = np.average(y[nearest] != y[held, None], axis=1, weights=0.7 ** np.arange(6))
     assert_allclose(model.cv_results_["mean_loss"], [np.mean(3 * against**2 - 2 * against**3)])
 
 
@@ -80,22 +81,31 @@ def test_row_order_label_names_sparsity_and_threads_change_nothing(kind):
 
 
 @for_both
-def test_groups_keep_copies_on_one_side_of_a_split(kind):
-    rng = np.random.default_rng(0)
-    X, y = np.repeat(rng.normal(size=(30, 4)), 6, axis=0), np.repeat(np.arange(30) // 15, 6)
-    X += 1e-2 * rng.normal(size=X.shape)
-    leaky = quick(kind).fit(X, y)
-    honest = quick(kind, cv=GroupKFold(2)).fit(X, y, groups=np.repeat(np.arange(30), 6))
-    assert honest.cv_results_["mean_loss"].min() > leaky.cv_results_["mean_loss"].min() + 0.1
-    with pytest.raises(ValueError, match="GroupKFold"):
-        quick(kind).fit(X, y, groups=y)
+def test_groups_and_copies_stay_on_one_side_of_a_split(kind):
+    rng, subjects = np.random.default_rng(0), np.arange(30).repeat(6)
+    X, y, noise = rng.normal(size=(30, 4))[subjects], subjects // 15, rng.normal(size=(180, 4))
+
+    def loss(size, groups=None, cv=2):
+        model = quick(kind, alphas=10, cv=cv).fit(X + size * noise, y, groups=groups)
+        return model.cv_results_["mean_loss"][0]
+
+    honest = loss(0), loss(1e-3), loss(0.15, subjects), loss(0.15, subjects, GroupKFold(2))
+    assert min(honest) > loss(0.15) + 0.2
+
+
+@pytest.mark.parametrize(("kind", "plain"), [(LMNNCV, LMNN), (MMCCV, MMC)])
+def test_with_nothing_to_gain_the_result_is_the_plain_learner(kind, plain):
+    y = np.arange(60) % 2
+    X = np.random.default_rng(0).normal(size=(60, 3)) + 4 * y[:, None]
+    tuned, expected = (each(random_state=0).fit(X, y) for each in (kind, plain))
+    assert_array_equal(tuned.components_, expected.components_)
 
 
 @for_both
 def test_data_that_no_fold_can_learn_from_gets_the_usual_values(kind):
     with pytest.warns(UserWarning, match="no fold"):
         model = kind().fit([[0, 1], [0.1, 3], [5, 2]], [0, 0, 1])
-    assert model.alpha_ == (10 if kind is LMNNCV else 2)
+    assert model.best_params_["alpha"] == (10 if kind is LMNNCV else "auto")
 
 
 @for_both
@@ -104,7 +114,7 @@ def test_data_that_no_fold_can_learn_from_gets_the_usual_values(kind):
     [
         ({"alphas": []}, "alphas must hold"),
         ({"alphas": (1, 0)}, "alphas must be a finite number above 0"),
-        ({"alphas": "auto"}, "alphas must be"),
+        ({"alphas": "strong"}, "alphas must be"),
         ({"n_neighbors": [2.5]}, "n_neighbors must be"),
         ({"cv": 1}, "cv must be at least 2"),
         ({"cv": [([0, 1], [99])]}, "cv holds the index 99"),
@@ -123,7 +133,9 @@ def test_the_loss_of_pairs_is_one_less_the_weighted_auc(seed):
     rng = np.random.default_rng(seed)
     lengths, same, weights = rng.integers(6, size=20), np.arange(20) % 3 == 0, rng.random(20)
     expected = 1 - roc_auc_score(same, -lengths, sample_weight=weights)
-    assert _misordered(lengths, same, weights).mean() == pytest.approx(expected)
+    parts = _misordered(lengths, same, weights)
+    for kind in (same, ~same):
+        assert np.average(parts[kind], weights=weights[kind]) == pytest.approx(expected)
 
 
 def test_pairs_choose_alpha_and_a_weight_is_a_repeat():

@@ -33,7 +33,7 @@ def test_copies_are_found_in_any_number_and_in_any_units(n_features, n_copies, n
 
 
 def test_sparse_copies_are_found():
-    X = sparse.random_array((50, 400), density=0.05, rng=0, format="csr")
+    X = sparse.random_array((50, 40_000), density=0.001, rng=0, format="csr")
     origins = np.arange(120) % 50
     assert adjusted_rand_score(origins, find_copies(X[origins])) == 1
 

@@ -191,3 +191,12 @@ def test_bad_input_is_named_and_loses_nothing(options, pairs, y, message):
     with pytest.raises(ValueError, match=message):
         model.set_params(**options).fit(pairs, y)
     assert_array_equal(model.decision_function(PAIRS), before)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3])
+def test_repeated_pairs_do_not_make_it_confident(noise):
+    rng, same = np.random.default_rng(0), np.arange(60) % 2 == 0
+    pairs = np.repeat(rng.normal(size=(60, 2, 40)), 6, axis=0)  # nothing can be learned
+    pairs += noise * rng.normal(size=pairs.shape)
+    model = PairClassifier(MMC(alpha=0.1)).fit(pairs, same.repeat(6))
+    assert np.median(model.predict_proba(rng.normal(size=(200, 2, 40))).max(axis=1)) < 0.8
