@@ -17,10 +17,12 @@ from metriclearn.distances import nearest_neighbors
 from metriclearn.linear._fit_context import ranking_tolerance
 from metriclearn.validation import Split, clearly_best, find_units, splits_from, standard_error
 
-# Each neighbour's vote counts this much less than that of the next nearer one.
-N_VOTERS, VOTE_DECAY = 6, 0.7
+# More voters would favour the values that suit k-NN with a larger k.
+N_VOTERS = 3
 # The accepted chance, for each parameter, of leaving a value for one that is no better.
 RISK = 0.05
+# A ranking of neighbours settles long before the bound that would certify it.
+MOST_FOLD_ITERATIONS = 12
 
 Parameters = dict[str, Any]
 # The values to try for each parameter, with the usual one first.
@@ -149,14 +151,11 @@ class TunedLearner(IterativeLearner):
             labels, units = encode_labels(y, rows.shape[0])[1], find_units(rows, groups)
 
             def losses(learner: Any, split: Split) -> Array:
-                """Return a stand-in for the error of 3-NN, which does not move in steps."""
-                points, votes = learner._embed(rows), VOTE_DECAY ** np.arange(N_VOTERS)
-                votes = votes[: len(split.training)]
-                nearest = nearest_neighbors(
-                    points[split.training], points[split.held], len(votes), n_jobs=self.n_jobs
-                )[1]
-                is_wrong = labels[split.training][nearest] != labels[split.held, None]
-                against = is_wrong @ votes / votes.sum()
+                """Return the error of 3-NN, softened so that one wrong neighbour counts too."""
+                points, k = learner._embed(rows), min(N_VOTERS, len(split.training))
+                sides = points[split.training], points[split.held]
+                nearest = nearest_neighbors(*sides, k, n_jobs=self.n_jobs)[1]
+                against = (labels[split.training][nearest] != labels[split.held, None]).mean(axis=1)
                 return against**2 * (3 - 2 * against)
 
             task = Task(
@@ -175,6 +174,7 @@ class TunedLearner(IterativeLearner):
         fitted = task.fit(self._learner(**usual), slice(None))
         # On a fold a metric only ranks neighbours, and all candidates draw the same pairs.
         rough = {"prior": fitted.prior_, "tol": ranking_tolerance(self.tol), "verbose": False}
+        rough["max_iter"] = min(self.max_iter, MOST_FOLD_ITERATIONS)
         rough["random_state"] = int(self._generator().integers(2**31))
         with progress_bar(f"{type(self).__name__} candidates", self.verbose) as show:
             race = _Race(task, lambda **chosen: self._learner(**rough, **chosen), show)

@@ -37,7 +37,7 @@ class LMNNCV(TunedLearner):
 
     Parameters
     ----------
-    n_neighbors : int or sequence of int, default=(3, 7, 15)
+    n_neighbors : int or sequence of int, default=(3, 10)
         The numbers of target neighbours to try.
     center : bool, default=False
         As for :class:`LMNN`.
@@ -80,7 +80,7 @@ class LMNNCV(TunedLearner):
     (['alpha', 'n_neighbors', 'n_passes'], (178, 13))
     """
 
-    n_neighbors: Any = (3, 7, 15)
+    n_neighbors: Any = (3, 10)
     _: KW_ONLY
     alphas: Any = (1.0, 10.0, 100.0)
     max_passes: int = 3

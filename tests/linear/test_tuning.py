@@ -66,8 +66,8 @@ def test_the_loss_is_that_of_held_out_rows_under_a_fold_s_own_metric():
     fitted, held = np.arange(45), np.arange(45, 60)
     model = LMNNCV(3, alphas=1e9, max_passes=1, prior="diagonal", cv=[(fitted, held)]).fit(X, y)
     scaled = X / X[fitted].std(axis=0)
-    nearest = np.argsort(squared_distances(scaled[held], scaled[fitted]))[:, :6]
-    against = np.average(y[nearest] != y[held, None], axis=1, weights=0.7 ** np.arange(6))
+    nearest = np.argsort(squared_distances(scaled[held], scaled[fitted]))[:, :3]
+    against = np.mean(y[nearest] != y[held, None], axis=1)
     assert_allclose(model.cv_results_["mean_loss"], [np.mean(3 * against**2 - 2 * against**3)])
 
 
