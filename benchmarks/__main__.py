@@ -8,7 +8,6 @@ from benchmarks.report import RESULTS
 from benchmarks.suites import (
     accuracy,
     faces,
-    family,
     lmnn,
     mmc,
     networks,
@@ -25,8 +24,7 @@ SUITES = {
     for suite in (
         *(lmnn.lmnn_speed, lmnn.lmnn_scale),
         *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy, accuracy.further_accuracy),
-        *(no_learning.dummy_coded, no_learning.few_pairs),
-        *(family.family, family.nca),
+        no_learning.few_pairs,
         networks.networks,
         *(tables.table_errors, tables.table_fits, tables.table_scale),
         tuning.tuning,

@@ -64,21 +64,3 @@ def pylmnn(watch: Watch = lambda L: None, scale: bool = False) -> Fit:
         return {"L": model.fit(X / scales, problem["y"]).components_ / scales}
 
     return fit
-
-
-def metric_learn_defaults(learner: str) -> Fit:
-    import metric_learn
-
-    kind = getattr(metric_learn, f"{learner}_Supervised", None) or getattr(metric_learn, learner)
-
-    def fit(problem: Problem) -> dict[str, Any]:
-        model = kind()
-        if "random_state" in model.get_params():
-            model.set_params(random_state=0)
-        try:
-            L = model.fit(problem["X"], problem["y"]).components_
-        except (ValueError, RuntimeError, TypeError, np.linalg.LinAlgError):
-            return {"L": None}
-        return {"L": L.real if np.isfinite(L).all() and L.any() else None}
-
-    return fit
