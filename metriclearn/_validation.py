@@ -4,12 +4,14 @@ import math
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from datetime import date, time, timedelta
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 from sklearn.utils import check_random_state, column_or_1d
 
 from metriclearn._lazy import in_fixed_order
@@ -132,6 +134,15 @@ def check_complete(values: Any, name: str = "X") -> Any:
             "with SimpleImputer."
         )
     return values
+
+
+def has_gaps_or_text(values: Any) -> bool:
+    """Tell whether a table has missing values, text or dates."""
+    values = values.tocoo().data if sparse.issparse(values) else unwrap(values)
+    cells = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+    if cells.dtype != object:
+        return cells.dtype.kind in "SUmM" or bool(np.isnan(cells).any())
+    return any(isinstance(x, str | date | time | timedelta) or is_missing(x) for x in cells.flat)
 
 
 def read_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Array, Array]:

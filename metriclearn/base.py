@@ -1,6 +1,5 @@
 """The base classes, which give every learner the same methods."""
 
-import re
 import warnings
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -21,7 +20,13 @@ from metriclearn._linalg import BLOCK_ENTRIES, column_moments, dense, map_rows, 
 from metriclearn._optional import require
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples, SamplesLike
-from metriclearn._validation import check_complete, check_count, check_flag, check_number
+from metriclearn._validation import (
+    check_complete,
+    check_count,
+    check_flag,
+    check_number,
+    has_gaps_or_text,
+)
 from metriclearn.solvers.solution import History, Solution
 
 # Sparse input with no more entries than this is faster to treat as dense.
@@ -30,8 +35,6 @@ MOST_ENTRIES_DENSIFIED = 2**22
 MOST_COMPONENT_ENTRIES = 2**28
 # Between these, the estimated rounding error is added to the gap. Above them, no gap is claimed.
 LEAST_ROUNDING, MOST_ROUNDING = 1e-10, 1e-3
-# The start of what NumPy, pandas and scikit-learn say about text, dates and gaps.
-UNTIDY_TABLE = re.compile(r"(?i).*?(contains NaN|missing value|convert string|date|time)[^.\n]*")
 
 Estimator = TypeVar("Estimator", bound=type)
 
@@ -171,10 +174,13 @@ class LinearLearner(_Centring, MetricLearner):
                 self, check_complete(X), accept_sparse="csr", dtype=np.float64, **options
             )
         except (TypeError, ValueError) as error:
-            if not (cause := UNTIDY_TABLE.match(str(error))):
+            if not has_gaps_or_text(X):
                 raise
+            if options.get("reset") is False:  # wrong columns are the likelier cause
+                validate_data(self, X, reset=False, skip_check_array=True)
+            cause = str(error).partition("\n")[0].removesuffix(".")
             raise ValueError(
-                f"{type(self).__name__} needs numbers with no gaps ({cause[0]:.200}). For a table "
+                f"{type(self).__name__} needs numbers with no gaps ({cause:.200}). For a table "
                 "with text, dates or missing values, put TableEncoder first, as in "
                 f"make_pipeline(TableEncoder(), {type(self).__name__}())."
             ) from error

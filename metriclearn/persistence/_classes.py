@@ -17,7 +17,7 @@ _OWN = {
     "metriclearn.retrieval": ["RetrievalAdapter"],
     "metriclearn.tables": [
         *("MetricClassifier", "MetricRegressor", "TableEncoder"),
-        *("CategoryCode", "NumberCode", "Spelling"),
+        *("CategoryCode", "NumberCode", "Spelling", "TableFormat"),
         *("ConformalErrors", "NeighborVote", "SoftmaxCalibration"),
     ],
     "metriclearn.kernel_machine": ["Kernel", "KernelMachine"],

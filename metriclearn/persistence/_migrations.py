@@ -6,12 +6,14 @@ A table's key is the name of a class, or of any of its bases. The parts of a net
 
 import copy
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from metriclearn._schema import declared_fields
+from metriclearn.tables import Spelling, TableFormat
 
 Fields = dict[str, Any]
 
@@ -117,10 +119,43 @@ def _network_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
     return parameters, state
 
 
+def _spelling_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    order = {None: "", True: "dmy", False: "mdy"}[parameters.pop("day_first")]
+    # The model learned its weekdays and hours in UTC.
+    return asdict(Spelling(**parameters, order=order, zone=None)), state
+
+
+def _table_encoder_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    """Complete each column's spelling from the levels or the dates that the fit saw."""
+    if state:
+        spellings = []
+        saved = state.pop("_spellings"), state["_codes"], state["kinds_"].values()
+        for spelling, code, kind in zip(*saved, strict=True):
+            if kind == "category":
+                spelling = replace(spelling, levels=[level for level in code.levels if level])
+            elif kind == "date" and code.n_ramps:
+                year = 1970 + int((code.knots[0] + code.knots[-1]) / 2 // (365.2425 * 86_400))
+                is_clock = 0 <= code.knots[0] < code.knots[-1] <= 86_400
+                order = "clock" if is_clock else spelling.order
+                spelling = replace(spelling, first_year=year - 50, order=order)
+            spellings.append(Spelling(kind) if kind == "identifier" else spelling)
+        labels = list(state.get("feature_names_in_", []))
+        state["format_"] = TableFormat(list(state["kinds_"]), labels, spellings)
+    return parameters | {"yearfirst": False}, state
+
+
 # The first step reads version 1, and each one's result is the next one's input.
 STEPS = [
     Step(RENAMED_IN_2, ADDED_IN_2, {"Gallery": _gallery_to_2}),
-    Step(RENAMED_IN_3, ADDED_IN_3, {"BaseSiamese": _network_to_3}),
+    Step(
+        RENAMED_IN_3,
+        ADDED_IN_3,
+        {
+            "BaseSiamese": _network_to_3,
+            "Spelling": _spelling_to_3,
+            "TableEncoder": _table_encoder_to_3,
+        },
+    ),
 ]
 VERSION = len(STEPS) + 1
 

@@ -24,11 +24,13 @@ from metriclearn.distances import nearest_neighbors
 from metriclearn.kernel_machine import KernelMachine, Targets
 from metriclearn.tables._encoder import TableEncoder
 from metriclearn.tables._explanation import Explanation, column_importances, distance_shares
+from metriclearn.tables._frames import as_frame
 from metriclearn.tables._selection import Selection, Selector, embed_rows
 from metriclearn.tables._units import arrange
 
 # The encoded rows and their embeddings may take 8 GiB each.
 MOST_ENCODED_ENTRIES = 2**31
+MOST_COLUMNS = 16_384
 # The kernel matrix of so many rows takes 1.6 GB.
 MOST_EXACT_ROWS = 20_000
 STORED: tuple[str, ...] = (
@@ -101,13 +103,11 @@ class MetricPredictor(MetricLearner):
         self
             The fitted model.
         """
-        from metriclearn.tables._reading import split_columns
-
         with unchanged_on_error(self), start_workers(self.n_jobs) as workers:
             self._check_parameters()
             X, y, sample_weight = in_memory(X, y, sample_weight)
-            weights = check_weights(sample_weight, len(split_columns(X)[0]), "row")
-            validate_data(self, X, skip_check_array=True)
+            weights = check_weights(sample_weight, len(frame := as_frame(X)), "row")
+            validate_data(self, frame, skip_check_array=True)
             outputs, weights = self._read_y(y, weights)
             self.n_outputs_ = outputs.shape[1]
             self._rows = self._fit_encoder(X, weights)
@@ -123,9 +123,36 @@ class MetricPredictor(MetricLearner):
             self._calibration = self._calibrate(selection, targets, workers)
         return self
 
+    def _default_encoder(self) -> TableEncoder:
+        return TableEncoder(n_bins=None if self.learner == "auto" else 1)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. One such as ``encoder__n_bins`` also reaches the default encoder.
+
+        Parameters
+        ----------
+        **params : dict
+            The parameters.
+
+        Returns
+        -------
+        self
+            The model.
+        """
+        nested = {name: params.pop(name) for name in list(params) if name.startswith("encoder__")}
+        super().set_params(**params)
+        if nested and self.encoder is None:
+            self.encoder = self._default_encoder()
+        return super().set_params(**nested)
+
     def _fit_encoder(self, X: SamplesLike, weights: Array) -> Array:
-        default = TableEncoder(n_bins=None if self.learner == "auto" else 1)
-        self.encoder_ = clone(self.encoder or default).fit(X, sample_weight=weights)
+        self.encoder_ = clone(self.encoder or self._default_encoder())
+        if self.n_features_in_ - len(self.encoder_.kinds or ()) > MOST_COLUMNS:
+            raise ValueError(
+                f"X has {self.n_features_in_:,} columns, past the limit of {MOST_COLUMNS:,} "
+                "features. Drop columns, or reduce them first with PCA."
+            )
+        self.encoder_.fit(X, sample_weight=weights)
         n_features = len(self.encoder_.source_columns_)
         if max(len(weights), 8 * n_features) * n_features > MOST_ENCODED_ENTRIES:
             raise ValueError(
@@ -155,11 +182,7 @@ class MetricPredictor(MetricLearner):
 
     def _encode(self, X: SamplesLike) -> Array:
         check_is_fitted(self, "learner_")
-        try:
-            return self.encoder_._encode(X, np.float32)
-        except ValueError as error:
-            message = str(error).replace("TableEncoder is", f"{type(self).__name__} is")
-            raise ValueError(message) from None
+        return self.encoder_._encode(X, np.float32, type(self).__name__)
 
     def _embed(self, X: SamplesLike) -> Array:
         rows = self._encode(X)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from metriclearn._typing import Array
 
@@ -15,17 +16,6 @@ TAIL_EMPHASIS = 0.7
 DAY = 86_400
 # The period in seconds, and the number of harmonics.
 CYCLES = {"time of year": (365.2425 * DAY, 2), "weekday": (7 * DAY, 3), "time of day": (DAY, 2)}
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """What a column holds, and how its text is to be read. Empty values are yet to be found."""
-
-    kind: str
-    decimal: str
-    day_first: bool | None
-    unit: str = ""
-    has_strays: bool = False
 
 
 def _knots(distinct: Array, weights: Array, n_intervals: int) -> Array:
@@ -122,8 +112,6 @@ class CategoryCode:
 
     @classmethod
     def learn(cls, values: Array, weights: Array, max_categories: int) -> Self:
-        import pandas as pd
-
         places, levels = pd.factorize(values, sort=True)
         counts, totals = np.bincount(places), np.bincount(places, weights)
         # A level that occurs once makes no two training rows alike.
@@ -134,8 +122,6 @@ class CategoryCode:
         return cls(np.array(levels[np.sort(commonest[is_useful[commonest]])], dtype=object))
 
     def features(self, values: Array) -> Array:
-        import pandas as pd
-
         places = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(values, dtype=object))
         return places[:, None] == np.arange(len(self.levels))
 

@@ -12,11 +12,12 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import check_count, check_option, check_weights, unchanged_on_error
+from metriclearn._validation import check_count, check_weights, unchanged_on_error
 from metriclearn.base import estimator_parameters
-from metriclearn.tables._coding import N_INTERVALS, CategoryCode, NumberCode, Spelling
+from metriclearn.tables._coding import N_INTERVALS, CategoryCode, NumberCode
+from metriclearn.tables._frames import as_frame, empty_rows, has_labels
+from metriclearn.tables._reading import learn_format
 
-KINDS = ("number", "date", "category", "ignored")
 # By default, ramps are thinned out to keep within this many features, and this many in all rows.
 MOST_RAMPS, MOST_RAMP_ENTRIES = 600, 2**26
 NO_FEATURES = CategoryCode(np.empty(0, dtype=object))
@@ -30,7 +31,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
     a weight for each ramp can stretch the ranges that count. A category becomes a 0/1 feature for
     each level. A date becomes ramps, and waves for the time of year, the weekday and the time of
     day. A missing value has a feature of its own. Constant and identifier columns get no features.
-    :doc:`/tables` lists the spellings that are read.
+    :doc:`/columns` lists the spellings that are read.
 
     Parameters
     ----------
@@ -47,12 +48,16 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         The decimal mark of numbers held as text, for columns that leave it unclear, like "1,234".
     dayfirst : bool, optional
         Whether a date starts with the day, for columns that leave it unclear, like "01/02/2024".
+    yearfirst : bool, default=False
+        Whether a date of three short numbers, like "24-03-01", starts with the year.
 
     Attributes
     ----------
     kinds_ : dict
         Maps each column's name to "number", "date", "category" or "boolean", or if it has no
         features to "constant", "identifier" or "ignored".
+    format_ : object
+        How each column is written. Its ``read(X)`` returns a frame of the values as they are read.
     source_columns_ : ndarray of shape (n_features_out,)
         The position in X of the column that each output feature comes from.
     n_bins_ : int
@@ -82,10 +87,11 @@ class TableEncoder(TransformerMixin, BaseEstimator):
     kinds: Mapping[str, str] | None = None
     decimal: str | None = None
     dayfirst: bool | None = None
+    yearfirst: bool = False
 
     _stored = (
         *("n_features_in_", "feature_names_in_?", "kinds_", "source_columns_", "n_bins_"),
-        *("_spellings", "_codes"),
+        *("format_", "_codes"),
     )
 
     def fit(self, X: SamplesLike, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
@@ -93,7 +99,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : pandas or polars DataFrame, or array-like of shape (n_samples, n_columns)
+        X : data frame, list of dicts, or array-like of shape (n_samples, n_columns)
             The training rows. Rows with no value at all are skipped.
         y : None
             Ignored.
@@ -105,66 +111,44 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self
             The fitted encoder.
         """
-        from metriclearn.tables._reading import empty_rows, split_columns
-
         with unchanged_on_error(self):
-            columns = split_columns(X)
-            validate_data(self, X, skip_check_array=True)
-            self._check_parameters()
-            weights = check_weights(sample_weight, len(columns[0]), "row")
-            used = (weights > 0) & ~empty_rows(columns)
+            check_count("n_bins", self.n_bins, allow_none=True)
+            check_count("max_categories", self.max_categories)
+            frame = as_frame(X)
+            weights = check_weights(sample_weight, len(frame), "row")
+            used = (weights > 0) & ~empty_rows(frame)
             if used.sum() < 2:
                 raise ValueError(f"X has {used.sum()} sample with values, and needs at least 2.")
-            self._learn(columns, weights, used)
+            self.format_, readings = learn_format(
+                frame if has_labels(X) else X, rows=used, kinds=self.kinds, **self._format_options()
+            )
+            validate_data(self, frame, skip_check_array=True)
+            self._learn(readings, weights[used])
         return self
 
-    def _check_parameters(self) -> None:
-        check_count("n_bins", self.n_bins, allow_none=True)
-        check_count("max_categories", self.max_categories)
-        if self.decimal is not None:
-            check_option("decimal", self.decimal, (".", ","))
-        if self.dayfirst not in (None, True, False):
-            raise ValueError(f"dayfirst must be None, True or False, not {self.dayfirst!r}.")
-        if not isinstance(self.kinds, Mapping | None):
-            raise ValueError(f"kinds must map column names to kinds, but is {self.kinds!r}.")
-        for name, kind in (self.kinds or {}).items():
-            check_option("A key of kinds", name, self._column_names())
-            check_option(f"kinds[{name!r}]", kind, KINDS)
+    def _format_options(self) -> dict[str, Any]:
+        return {"decimal": self.decimal, "dayfirst": self.dayfirst, "yearfirst": self.yearfirst}
 
-    def _column_names(self, given: ArrayLike | None = None) -> list[str]:
-        return OneToOneFeatureMixin.get_feature_names_out(self, given).tolist()
-
-    def _learn(self, columns: list[Any], weights: Array, used: Array) -> None:
-        from metriclearn.tables._reading import learn_column
-
-        names, readings, weights = self._column_names(), [], weights[used]
-        for name, column in zip(names, columns, strict=True):
-            asked = Spelling((self.kinds or {}).get(name, ""), self.decimal or "", self.dayfirst)
-            readings.append(learn_column(column[used], name, asked))
-        self._spellings = [spelling for _, spelling in readings]
-        n_numeric = sum(spelling.kind in ("number", "date") for spelling in self._spellings)
+    def _learn(self, readings: list[Array], weights: Array) -> None:
+        kinds = self.format_.kinds
+        n_numeric = sum(kind in ("number", "date") for kind in kinds.values())
         affordable = min(MOST_RAMPS, MOST_RAMP_ENTRIES // len(weights)) // max(n_numeric, 1)
         self.n_bins_ = self.n_bins or int(np.clip(affordable, 1, N_INTERVALS))
 
         self._codes: list[NumberCode | CategoryCode] = []
         self.kinds_ = {}
-        for name, (values, spelling) in zip(names, readings, strict=True):
+        for (name, kind), values in zip(kinds.items(), readings, strict=True):
             code: NumberCode | CategoryCode = NO_FEATURES
-            kind = spelling.kind
             if kind in ("number", "date"):
                 code = NumberCode.learn(values, weights, self.n_bins_, kind == "date")
                 kind = kind if code.suffixes() else "constant"
             elif kind in ("category", "boolean"):
-                n_levels = len(set(values))
-                if n_levels > 0.9 * len(values) and name not in (self.kinds or {}):
-                    kind = "identifier"
-                else:
-                    code = CategoryCode.learn(values, weights, self.max_categories)
-                    kind = kind if n_levels > 1 else "constant"
+                code = CategoryCode.learn(values, weights, self.max_categories)
+                kind = kind if len(set(values)) > 1 else "constant"
             self._codes.append(code)
             self.kinds_[name] = kind
         widths = [len(code.suffixes()) for code in self._codes]
-        self.source_columns_ = np.repeat(np.arange(len(names)), widths)
+        self.source_columns_ = np.repeat(np.arange(len(kinds)), widths)
         if not sum(widths):
             raise ValueError(
                 f"No column of X can tell rows apart, since their kinds are {self.kinds_!r:.300}. "
@@ -176,8 +160,8 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : pandas or polars DataFrame, or array-like of shape (n_samples, n_columns)
-            Rows with the columns of the fit, in the same order.
+        X : data frame, list of dicts, or array-like of shape (n_samples, n_columns)
+            Rows with the columns of the fit. Those of a frame are matched by name.
 
         Returns
         -------
@@ -186,22 +170,18 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         """
         return self._encode(X, np.float64)
 
-    def _encode(self, X: SamplesLike, dtype: DTypeLike) -> Array:
-        from metriclearn.tables._reading import read_column, split_columns
-
+    def _encode(self, X: SamplesLike, dtype: DTypeLike, owner: str = "TableEncoder") -> Array:
         check_is_fitted(self, "kinds_")
-        columns = split_columns(X)
-        validate_data(self, X, skip_check_array=True, reset=False)
-        encoded = np.empty((len(columns[0]), len(self.source_columns_)), dtype)
-        names = list(self.kinds_)
+        columns = list(self.format_.align(X, owner).items())
+        encoded = np.empty((len(columns[0][1]), len(self.source_columns_)), dtype)
         for place, start, width in zip(
             *np.unique(self.source_columns_, return_index=True, return_counts=True), strict=True
         ):
-            code, spelling = self._codes[place], self._spellings[place]
-            values = read_column(columns[place], names[place], spelling)
+            code, (name, column) = self._codes[place], columns[place]
+            values = self.format_.spellings[place].read(column, name)
             encoded[:, start : start + width] = code.features(values)
             if isinstance(code, CategoryCode):
-                _warn_if_all_unseen(names[place], values, code.levels)
+                _warn_if_all_unseen(name, values, code.levels)
         return encoded
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
@@ -218,7 +198,8 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             Names such as "age ramp 2", "age missing" and "town = oslo".
         """
         check_is_fitted(self, "kinds_")
-        named = zip(self._column_names(input_features), self._codes, strict=True)
+        columns = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+        named = zip(columns, self._codes, strict=True)
         names = [f"{name} {suffix}" for name, code in named for suffix in code.suffixes()]
         return np.array(names, dtype=object)
 

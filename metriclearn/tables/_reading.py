@@ -1,176 +1,169 @@
-"""Turning the columns of a table into numbers, times or categories."""
+"""Reading a table into typed columns, in the formats that its training rows had."""
 
-import re
 import warnings
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils import check_array
 
 from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import unwrap
-from metriclearn.tables import _text
-from metriclearn.tables._coding import Spelling
+from metriclearn._validation import check_option, unwrap
+from metriclearn.tables import _frames
+from metriclearn.tables._spelling import Spelling, guess_from_text, learn_column
 
-IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])id$|^index$|^unnamed: \d+$)|[a-z]I[dD]$")
-# So few numbers among other texts are labels, as in 1, 2, 3 and "4+".
-MOST_NUMERIC_LABELS = 10
-BOOLEANS = {
-    **dict.fromkeys(["true", "t", "yes", "y", "1"], "true"),
-    **dict.fromkeys(["false", "f", "no", "n", "0"], "false"),
-}
+KINDS = ("number", "date", "category", "ignored")
 
 
-def split_columns(X: SamplesLike) -> list[Any]:
-    """Return the columns of a pandas frame, a polars frame or an array, as pandas series."""
-    X = unwrap(X)
-    if hasattr(type(X), "get_columns"):  # its to_pandas would need pyarrow
-        columns = [
-            pd.Series(column.to_numpy(), dtype="category" if _is_categorical(column) else None)
-            for column in X.get_columns()
-        ]
-    else:
-        if not isinstance(X, pd.DataFrame):
-            X = np.array(X, dtype=object) if isinstance(X, list | tuple) else X
-            X = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False), copy=False)
-        columns = [column for _, column in X.items()]
-    if not columns or not len(columns[0]):
-        raise ValueError(f"X has the shape {X.shape}, but needs at least one row and one column.")
-    if any(column.dtype.kind == "c" for column in columns):
-        raise ValueError("Complex data not supported. Split each such column in two.")
-    return [_with_native_type(column) for column in columns]
+@dataclass(frozen=True)
+class TableFormat:
+    """The columns of a table, and how each is read.
 
-
-def _is_categorical(polars_column: Any) -> bool:
-    return type(polars_column.dtype).__name__ in ("Categorical", "Enum")
-
-
-def _with_native_type(column: Any) -> Any:
-    if isinstance(column.dtype, pd.PeriodDtype):
-        return column.dt.to_timestamp()
-    if column.dtype == object:
-        found = pd.api.types.infer_dtype(column)
-        if found in ("floating", "integer", "mixed-integer-float", "decimal"):
-            return column.where(column.notna(), np.nan).astype(float)
-        if found == "timedelta":
-            return pd.to_timedelta(column)
-    return column
-
-
-def _native_values(column: Any) -> Array | None:
-    """Return the floats of a column that holds numbers, durations or times, and not text."""
-    if column.dtype.kind in "iuf":
-        return column.to_numpy(np.float64, na_value=np.nan)
-    if column.dtype.kind == "m":
-        return column.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
-    if column.dtype.kind == "M" and "date32" not in str(column.dtype):
-        return _text.seconds_since_1970(column)
-    return None
-
-
-def _is_identifier(name: str, values: Array) -> bool:
-    """Only the name tells row numbers from a measurement whose values all differ, like a year."""
-    values = values[np.isfinite(values)]
-    is_named = bool(IDENTIFIER_NAME.search(name.strip()))
-    return is_named and not (values % 1).any() and len(np.unique(values)) > 0.9 * len(values)
-
-
-def _parse(texts: _text.Texts, name: str, spelling: Spelling) -> tuple[Array, Array, Spelling]:
-    """Return each row's value, the rows that cannot be read, and what the texts have settled."""
-    if spelling.kind == "date":
-        values, day_first = _text.read_dates(texts.distinct, name, spelling.day_first)
-        spelling = replace(spelling, day_first=day_first)
-    else:
-        values, mark = _text.read_numbers(texts.distinct, name, spelling.unit, spelling.decimal)
-        spelling = replace(spelling, decimal=mark)
-    is_stray = np.isnan(values) & (texts.distinct != "").to_numpy()
-    return values[texts.codes], is_stray[texts.codes], spelling
-
-
-def _as_levels(texts: _text.Texts, spelling: Spelling) -> Array:
-    levels = texts.distinct.to_numpy()
-    if spelling.kind == "boolean":
-        levels = np.array([BOOLEANS.get(level, level) for level in levels], dtype=object)
-    return levels[texts.codes]
-
-
-def learn_column(column: Any, name: str, asked: Spelling) -> tuple[Array, Spelling]:
-    """Read a training column, finding its kind unless that is asked for.
-
-    The result holds floats for numbers and dates, and texts for categories and booleans.
+    ``names`` are the columns' labels if those are strings, and else "x0", "x1" and so on.
+    ``labels`` are what later frames are matched by, and are empty for an array.
     """
-    if asked.kind == "ignored":
-        return np.empty(0), asked
-    values = _native_values(column)
-    if values is not None and asked.kind != "category":
-        found = "date" if column.dtype.kind == "M" else "number"
-        if asked.kind == "date" != found:
-            raise ValueError(f"Column {name!r} holds numbers. Convert it with pandas.to_datetime.")
-        kind = asked.kind or ("identifier" if _is_identifier(name, values) else found)
-        return values, replace(asked, kind=kind)
 
-    texts = _text.read_texts(column)
-    filled = texts.distinct[texts.distinct != ""]
-    is_declared = asked.kind == "category" or (column.dtype == "category" and not asked.kind)
-    if not is_declared and len(filled):
-        rows_of_text = np.bincount(texts.codes)[filled.index]
-        are_dates = rows_of_text @ _text.looks_like_date(filled) > rows_of_text.sum() / 2
-        guess = replace(
-            asked,
-            kind=asked.kind or ("date" if are_dates else "number"),
-            unit=_text.units_of(filled).mode()[0],
+    names: list[str]
+    labels: list[str]
+    spellings: list[Spelling]
+
+    @classmethod
+    def learn(cls, X: SamplesLike, **options: Any) -> "TableFormat":
+        """Find each column's kind and format. The options are those of ``learn_format``."""
+        return learn_format(X, **options)[0]
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {name: each.kind for name, each in zip(self.names, self.spellings, strict=True)}
+
+    def align(self, X: SamplesLike, owner: str = "the model") -> Any:
+        """Return the columns of the fit as they are written in X, in the fit's order."""
+        frame = _frames.as_frame(X)
+        is_numbered = self.labels != self.names
+        # A frame with numbers for labels is as an array to a model that knows names.
+        is_matched = is_numbered or any(isinstance(label, str) for label in frame.columns)
+        if self.labels and _frames.has_labels(X) and is_matched:
+            found = _frames.find_columns(frame, self.labels, _frames.is_records(X))
+            return found.set_axis(self.names, axis=1)
+        if frame.shape[1] != len(self.names):
+            raise ValueError(
+                f"X has {frame.shape[1]} features, but {owner} is expecting {len(self.names)} "
+                "features as input."
+            )
+        if not is_numbered:
+            message = f"X does not have valid feature names, but {owner} was fitted with them."
+            warnings.warn(f"{message} Its columns are taken in order.", stacklevel=2)
+        return frame.set_axis(self.names, axis=1)
+
+    def read(self, X: SamplesLike, names: list[str] | None = None) -> Any:
+        """Return a frame of the named columns, by default all but the ignored, indexed from 0.
+
+        Numbers are floats, dates are datetimes on the local clock with no zone, and the other
+        kinds are clean strings, with "" for a missing value.
+        """
+        frame, columns = self.align(X), {}
+        for name, spelling in zip(self.names, self.spellings, strict=True):
+            if spelling.kind != "ignored" if names is None else name in names:
+                values = spelling.read(frame[name], name)
+                if spelling.kind == "date":
+                    values = np.round(values * 1e6).astype("m8[us]") + np.datetime64(0, "us")
+                columns[name] = pd.Series(values, dtype=values.dtype)
+        return pd.DataFrame(columns, index=range(len(frame)))
+
+
+def learn_format(
+    X: SamplesLike,
+    *,
+    kinds: Mapping[Any, str] | None = None,
+    decimal: str | None = None,
+    dayfirst: bool | None = None,
+    yearfirst: bool = False,
+    rows: Array | None = None,
+) -> tuple[TableFormat, list[Array]]:
+    """Return the format of a table, and its columns as read. ``rows`` marks those that count.
+
+    The other options are those of :class:`TableEncoder`.
+    """
+    frame = _frames.as_frame(X)
+    labels = list(map(str, frame.columns)) if _frames.has_labels(X) else []
+    is_named = labels and all(isinstance(label, str) for label in frame.columns)
+    names = labels if is_named else [f"x{place}" for place in range(frame.shape[1])]
+    asked = _asked_kinds(kinds, names, labels)
+    if decimal is not None:
+        check_option("decimal", decimal, (".", ","))
+    if dayfirst not in (None, True, False) or yearfirst not in (True, False):
+        raise ValueError("dayfirst must be None, True or False, and yearfirst True or False.")
+    orders = ["ymd"] * bool(yearfirst) + ["dmy" if dayfirst else "mdy"] * (dayfirst is not None)
+    _frames.check_unique(labels)
+    _frames.check_header(frame)
+    positions = np.arange(len(frame)) if rows is None else np.flatnonzero(rows)
+    frame = frame if len(positions) == len(frame) else frame.iloc[positions]
+
+    spellings, readings, strays, totals = [], [], {}, []
+    for name, kind, (_, column) in zip(names, asked, frame.items(), strict=True):
+        if kind == "ignored":
+            spellings.append(Spelling(kind))
+            readings.append(np.empty(0))
+            continue
+        column = _frames.with_native_type(column)
+        totals += _frames.rows_called_total(column)
+        spelling, values, is_stray = learn_column(column, name, kind, decimal or "", orders)
+        if is_stray.any() and spelling.kind != "identifier":
+            strays[name] = column, spelling, is_stray
+        spellings.append(spelling)
+        readings.append(values)
+
+    by_kind = [(each.kind, values) for each, values in zip(spellings, readings, strict=True)]
+    if is_named:
+        _frames.check_no_totals([v for kind, v in by_kind if kind == "number"], totals, positions)
+    _report_strays(strays, [v for kind, v in by_kind if kind in ("number", "date")], positions)
+    return TableFormat(names, labels, spellings), readings
+
+
+def read_target(y: Any, spellings: list[Spelling] | None, decimal: str | None) -> tuple[Any, Any]:
+    """Return a numeric target that may be held as text, and the spellings that it was read by."""
+    cells = np.asarray(y := unwrap(y), dtype=object if isinstance(y, list | tuple) else None)
+    if cells.dtype.kind not in "OU" or cells.ndim not in (1, 2) or not cells.size:
+        return y, spellings
+    columns = [pd.Series(column) for column in cells.astype(object).reshape(len(cells), -1).T]
+    if spellings is None:
+        found = (guess_from_text(column, "y", "number", decimal or "", []) for column in columns)
+        spellings = [spelling or Spelling("number") for spelling in found]
+    values = [each.read(column, "y") for each, column in zip(spellings, columns, strict=True)]
+    return np.column_stack(values).reshape(cells.shape), spellings
+
+
+def _asked_kinds(kinds: Mapping[Any, str] | None, names: list[str], labels: list[str]) -> list[str]:
+    if not isinstance(kinds, Mapping | None):
+        raise ValueError(f"kinds must map column names to kinds, but is {kinds!r}.")
+    asked, name_of = {}, dict(zip(labels, names, strict=False))
+    for key, kind in (kinds or {}).items():
+        name = name_of.get(str(key), key)
+        check_option("A key of kinds", name, names)
+        check_option(f"kinds[{key!r}]", kind, KINDS)
+        asked[name] = kind
+    return [asked.get(name, "") for name in names]
+
+
+def _report_strays(
+    strays: dict[str, tuple[Any, Spelling, Array]], quantities: list[Array], positions: Array
+) -> None:
+    """Refuse a row with words in place of all its numbers, and warn of other odd cells."""
+    lone = [is_stray for _, _, is_stray in strays.values() if is_stray.sum() <= 2]
+    for row in np.flatnonzero(np.sum(lone, axis=0) >= 2) if lone else ():
+        cells = {name: column.iloc[row] for name, (column, _, odd) in strays.items() if odd[row]}
+        if all(np.isnan(values[row]) for values in quantities) and len(set(cells.values())) > 1:
+            raise ValueError(
+                f"The row at position {positions[row]} of X holds {cells!r:.200} in place of "
+                "numbers, so it seems to be a units row, or a header below a title row. Drop it, "
+                "as with read_csv(..., skiprows=[1])."
+            )
+    for name, (column, spelling, is_stray) in strays.items():
+        found = spelling.describe_strays(column, name, is_stray, positions)
+        hint = " If that is a units row or a header, drop it." * bool(is_stray[0])
+        warnings.warn(
+            f"{found}{hint} Such cells count as "
+            f"missing. Correct them, or pass TableEncoder(kinds={{{name!r}: 'category'}}).",
+            stacklevel=2,
         )
-        values, is_stray, guess = _parse(texts, name, guess)
-        is_mostly_read = is_stray.sum() < rows_of_text.sum() / 2
-        is_varied = len(np.unique(values[np.isfinite(values)])) > MOST_NUMERIC_LABELS
-        if asked.kind or not is_stray.any() or (is_mostly_read and is_varied):
-            if is_stray.any():
-                warnings.warn(
-                    f"{_describe_strays(column, name, guess.kind, is_stray)} Such cells count as "
-                    f"missing. Correct them, or pass TableEncoder(kinds={{{name!r}: 'category'}}).",
-                    stacklevel=2,
-                )
-            kind = "identifier" if not asked.kind and _is_identifier(name, values) else guess.kind
-            return values, replace(guess, kind=kind, has_strays=bool(is_stray.any()))
-    is_boolean = set(filled) <= set(BOOLEANS) and len(filled) > 0
-    spelling = replace(asked, kind="boolean" if is_boolean else "category")
-    return _as_levels(texts, spelling), spelling
-
-
-def read_column(column: Any, name: str, spelling: Spelling) -> Array:
-    """Read a column as its training column was read, or say why that cannot be done."""
-    if spelling.kind in ("category", "boolean"):
-        return _as_levels(_text.read_texts(column), spelling)
-    values = _native_values(column)
-    if values is None:
-        values, is_stray, _ = _parse(_text.read_texts(column), name, spelling)
-        if is_stray.any():
-            found = _describe_strays(column, name, spelling.kind, is_stray)
-            if not spelling.has_strays:
-                raise ValueError(
-                    f"{found} Write them as in the training rows, or leave them empty."
-                )
-            warnings.warn(f"{found} They count as missing, as in the fit.", stacklevel=2)
-    elif (column.dtype.kind == "M") != (spelling.kind == "date") and not np.isnan(values).all():
-        raise ValueError(
-            f"Column {name!r} held {spelling.kind}s in fit, but now has the type {column.dtype}."
-        )
-    return values
-
-
-def _describe_strays(column: Any, name: str, kind: str, is_stray: Array) -> str:
-    first = int(is_stray.argmax())
-    return (
-        f"Column {name!r} holds {kind}s, but {is_stray.sum():,} of its cells cannot be read as "
-        f"one, such as {column.iloc[first]!r:.60} at position {first}."
-    )
-
-
-def empty_rows(columns: list[Any]) -> Array:
-    """Mark the rows that have no value at all, as spreadsheets often leave."""
-    is_empty = np.full(len(columns[0]), len(columns) > 1)
-    for column in columns:
-        is_empty &= column.isna().to_numpy()
-    return is_empty

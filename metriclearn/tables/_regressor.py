@@ -12,6 +12,7 @@ from metriclearn._validation import check_number
 from metriclearn.kernel_machine import Targets, number_targets, read_numbers, target_moments
 from metriclearn.tables._base import MetricPredictor
 from metriclearn.tables._calibration import ConformalErrors
+from metriclearn.tables._reading import read_target
 from metriclearn.tables._selection import Selection
 
 
@@ -94,9 +95,10 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
     """
 
     _learns_from_classes = False
-    _stored = ("_target_moments",)
+    _stored = ("_target_moments", "_target_spellings?")
 
     def _read_y(self, y: ArrayLike, weights: Array) -> tuple[Array, Array]:
+        y, self._target_spellings = read_target(y, None, getattr(self.encoder, "decimal", None))
         self._labels = read_numbers(y, len(weights)).copy()
         return self._labels.reshape(len(weights), -1), weights
 
@@ -127,6 +129,26 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
             The predictions.
         """
         return self._in_target_units(self._scores(self._embed(X)))
+
+    def score(self, X: SamplesLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Give the coefficient of determination, R².
+
+        Parameters
+        ----------
+        X : table
+            Rows with the columns of the fit.
+        y : array-like of shape (n_samples,) or (n_samples, n_outputs)
+            The true values. Text is read as it was in the fit.
+        sample_weight : array-like of shape (n_samples,), optional
+            The rows' weights.
+
+        Returns
+        -------
+        float
+            1 for exact predictions, and 0 for ones as good as the mean.
+        """
+        y, _ = read_target(y, getattr(self, "_target_spellings", None), None)
+        return super().score(X, y, sample_weight)
 
     def predict_interval(self, X: SamplesLike, coverage: float = 0.9) -> Array:
         """Give conformal intervals, which are wider where similar rows were harder to predict.

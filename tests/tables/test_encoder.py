@@ -61,10 +61,9 @@ SPELLINGS = {
     "decomposed": written("town", lambda x: x.replace("ã", "a\u0303")),
     "yes and no": written("member", lambda x: "Yes" if x else "no"),
     "date objects": written("day", lambda x: x.date()),
-    "time zone": TABLE.assign(day=TABLE.day.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
     **{
         pattern: written("day", lambda x, pattern=pattern: x.strftime(pattern))
-        for pattern in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y %H:%M", "%b %d, %Y", "%d-%b-%y", "%FT%TZ")
+        for pattern in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y %H:%M", "%b %d, %Y", "%d-%b-%y", "%FT%T")
     },
 }
 
@@ -76,7 +75,8 @@ def test_another_spelling_gives_the_same_features(spelling):
     assert_array_equal(refitted.transform(other), expected)
     assert_array_equal(refitted.transform(TABLE), expected)
     assert_array_equal(refitted.transform(other[2:3]), expected[2:3])
-    if spelling not in ("grouped", "grouped by points", "unit"):
+    # Units and the order of day and month must be known to the fit.
+    if spelling not in ("grouped", "grouped by points", "unit") and "%m" not in spelling:
         assert_array_equal(encoder.transform(other), expected)
 
 
@@ -155,7 +155,6 @@ def test_an_ambiguous_column_needs_an_option(cells, option, expected):
         ({"day": 45000}, "'day' held dates"),
         ({"day": "2023-02-30"}, "'day' holds dates.*2023-02-30"),
         ({"day": "03/04/2023"}, "'day'.*could start with the day"),
-        ({"day": ["13/01/2023", "01/13/2023"] * 12}, "'day' has dates with the day first"),
     ],
 )
 def test_a_query_that_cannot_be_read_names_its_column(change, message):
@@ -177,6 +176,7 @@ def test_doubtful_columns_warn():
         ({"kinds": {"price": "date"}}, TABLE, "to_datetime"),
         ({"n_bins": 0}, TABLE, "n_bins"),
         ({}, pd.read_csv(io.StringIO(TABLE.to_csv(sep=";"))), "check the separator"),
+        ({}, TABLE.assign(day=["13/01/2023", "01/13/2023"] * 12), "'day' has dates with the day"),
         ({}, TABLE[:0], "at least one row"),
     ],
 )

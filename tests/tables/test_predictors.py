@@ -64,8 +64,9 @@ def test_estimator_checks(estimator, check):
 @pytest.mark.filterwarnings("ignore:X .* feature names")
 @pytest.mark.parametrize("estimator", CHECKED[:3], ids=lambda estimator: type(estimator).__name__)
 def test_checks_of_names_and_output_containers(estimator):
+    if isinstance(estimator, ml.RFM):  # the others match columns by name
+        estimator_checks.check_dataframe_column_names_consistency("RFM", estimator)
     for check in (
-        estimator_checks.check_dataframe_column_names_consistency,
         estimator_checks.check_get_feature_names_out_error,
         estimator_checks.check_global_output_transform_pandas,
         estimator_checks.check_global_set_output_transform_polars,
@@ -244,7 +245,7 @@ def test_a_saved_model_answers_and_explains_the_same(model, tmp_path):
         ({"n_folds": 1}, Y, "at least 2"),
         ({"max_exact_rows": 10**6}, Y, "20,000"),
         ({}, np.r_[np.nan, Y[1:]], "y must hold a finite number"),
-        ({}, X.shop.fillna(""), "y must hold a finite number"),
+        ({}, X.shop.fillna(""), "'y' .* such as 'north'"),
     ],
 )
 def test_a_refused_fit_leaves_the_model_as_it_was(model, options, y, message):
