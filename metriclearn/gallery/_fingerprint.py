@@ -1,7 +1,8 @@
-"""A digest of a fitted model, by which a gallery knows whose embeddings it holds.
+"""The fingerprint of a fitted model, by which a gallery knows whose embeddings it holds.
 
-Stores keep the digest, and users may no longer have the samples to enrol again. So it covers only
-what decides the embeddings, and the way that it is computed must not change between releases.
+It is a digest of what the model has learned and, where that does not settle the outputs, a colon
+and a sketch of them. Stores keep it, and users may no longer have the samples to enrol again. So
+the way that it is computed must not change between releases.
 """
 
 import hashlib
@@ -19,13 +20,16 @@ from scipy import sparse
 from metriclearn._models import steps_of
 from metriclearn._schema import declared_fields
 from metriclearn.base import LinearLearner
+from metriclearn.gallery._probes import TOLERANCE, sketch_of
 
+NO_MODEL = "no model"
 # Parameters and attributes that say how a model runs or ran, and not what it computes.
 _INCIDENTAL = {
     *("backend", "copy", "device", "memory", "n_jobs", "random_state", "verbose"),
     *("cv_results_", "history_", "refit_time_"),
 }
-_MOST_WATCHED_ITEMS, _MOST_WATCHED_BYTES = 64, 2**18
+_MOST_WATCHED_ITEMS, _MOST_HASHED_BYTES = 64, 2**18
+_SETTINGS = int | float | str
 
 
 def _is_module(value: Any) -> bool:
@@ -60,11 +64,14 @@ def _defining_values(model: Any, parents: tuple[int, ...]) -> Any:
     return values
 
 
-def _digest(value: Any, parents: tuple[int, ...] = ()) -> bytes:
-    """Hash a value by content. Types that saving may swap, such as tuple and list, hash alike."""
+def _digest(value: Any, parents: tuple[int, ...] = (), parts: list[Any] | None = None) -> bytes:
+    """Hash a value by content, and list in ``parts`` the objects that it is made of.
+
+    Types that saving may swap, such as tuple and list, hash alike.
+    """
     if id(value) in parents:
         return b""
-    inner = partial(_digest, parents=(*parents, id(value)))
+    inner = partial(_digest, parents=(*parents, id(value)), parts=parts)
     content: Any
     match value:
         case np.generic():
@@ -102,11 +109,13 @@ def _digest(value: Any, parents: tuple[int, ...] = ()) -> bytes:
         case _ if callable(value) and hasattr(value, "__name__"):
             return inner(["function", value.__name__])
         case _:
+            if parts is not None:
+                parts.append(value)
             return inner([type(value).__name__, _defining_values(value, (*parents, id(value)))])
     return hashlib.sha256(content).digest()
 
 
-def _watch(value: Any, objects: dict[int, Any], marks: list[int]) -> None:
+def _watch(value: Any, objects: dict[int, Any], marks: list[Any]) -> None:
     """Collect the objects that a fit would replace, and marks of changes that are made in place."""
     marks.append(id(value))
     if id(value) in objects:
@@ -116,16 +125,19 @@ def _watch(value: Any, objects: dict[int, Any], marks: list[int]) -> None:
     if value is None or isinstance(value, int | float | str):
         return
     if isinstance(value, np.ndarray):
-        if value.dtype.kind == "f" and value.nbytes <= _MOST_WATCHED_BYTES:
-            marks.append(zlib.crc32(value.ravel("K").data))
+        if value.dtype.kind in "biuf":
+            is_small = value.nbytes <= _MOST_HASHED_BYTES
+            marks.append(zlib.crc32(value.ravel("K").data) if is_small else value.sum().tobytes())
     elif isinstance(value, list | tuple | dict):
         marks.append(len(value))
         if len(value) <= _MOST_WATCHED_ITEMS:
             children = value.values() if isinstance(value, dict) else value
     elif _is_module(value):
+        # A tensor's version misses what a fused optimiser or an edit of its data does.
         for tensor in (*value.parameters(), *value.buffers()):
-            objects[id(tensor)] = tensor
-            marks += id(tensor), 0 if tensor.is_inference() else tensor._version
+            marks += 0 if tensor.is_inference() else tensor._version, repr(tensor.data.sum().item())
+        for layer in value.modules():
+            marks += type(layer), [v for v in vars(layer).values() if isinstance(v, _SETTINGS)]
     elif hasattr(type(value), "transform"):
         attributes = getattr(value, "__dict__", {})
         children = [child for name, child in attributes.items() if name not in _INCIDENTAL]
@@ -133,21 +145,45 @@ def _watch(value: Any, objects: dict[int, Any], marks: list[int]) -> None:
         _watch(child, objects, marks)
 
 
+def _marks_of(steps: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+    objects: dict[int, Any] = {}
+    marks: list[Any] = []
+    for step in steps:
+        _watch(step, objects, marks)
+    return marks, objects
+
+
+def _fingerprint(steps: list[Any]) -> str:
+    parts: list[Any] = []
+    digest = _digest(steps, parts=parts).hex()
+    sketches = [sketch for part in parts if (sketch := sketch_of(part)) is not None]
+    if not sketches:
+        return digest
+    return f"{digest}:{','.join(f'{number + 0:g}' for number in np.sum(sketches, 0).round(3))}"
+
+
+def is_same_model(first: str, second: str) -> bool:
+    """Compare fingerprints, and allow for another machine's rounding of the outputs."""
+    if first == second:
+        return True
+    digests, _, sketches = zip(first.partition(":"), second.partition(":"), strict=True)
+    if digests[0] != digests[1] or not all(sketches):  # a store of layout 1 has no sketch
+        return digests[0] == digests[1]
+    one, other = (np.array(sketch.split(","), float) for sketch in sketches)
+    return bool(np.abs(one - other).max() <= TOLERANCE)
+
+
 class Fingerprinter:
     """A function from a model to its fingerprint, which hashes again only after a change."""
 
     def __init__(self) -> None:
         # The objects are kept so that no new object can take the address of one.
-        self._last: tuple[list[int], dict[int, Any], str] = [], {}, ""
+        self._last: tuple[list[Any], dict[int, Any], str] = [], {}, ""
 
     def __call__(self, model: Any) -> str:
         if not (steps := steps_of(model)):
-            return "no model"
-        objects: dict[int, Any] = {}
-        marks: list[int] = []
-        for step in steps:
-            _watch(step, objects, marks)
-        last = self._last
-        if marks != last[0]:
-            self._last = last = marks, objects, _digest(steps).hex()
+            return NO_MODEL
+        if _marks_of(steps)[0] != (last := self._last)[0]:
+            fingerprint = _fingerprint(steps)  # which may load a model, or count as a call of one
+            self._last = last = *_marks_of(steps), fingerprint
         return last[2]

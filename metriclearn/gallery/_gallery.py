@@ -11,11 +11,12 @@ from metriclearn._models import check_model, embed, embed_usable, warn_of_unusab
 from metriclearn._threads import row_blocks, start_workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import check_count, check_flag, check_number
+from metriclearn.gallery._calibration import Calibration
 from metriclearn.gallery._fingerprint import Fingerprinter
 from metriclearn.gallery._ids import check_ids
 from metriclearn.gallery._metadata import check_metadata, check_where, passes
 from metriclearn.gallery._stores import Neighbors, Query, Rows, open_store
-from metriclearn.metrics import gallery_threshold, nearest_other_ids
+from metriclearn.metrics import gallery_thresholds, nearest_other_ids
 
 _PARAMETERS = ("model", "threshold", "n_jobs", "store", "index", "ef_search")
 
@@ -35,25 +36,27 @@ class Gallery:
         embeddings. With a ``CrossDomainSiamese``, queries are of domain "a" and enrolled samples
         of domain "b".
     threshold : float, optional
-        The largest distance that is a match, for this object only. The default is the one that
-        :meth:`calibrate` last recorded in the store, if any.
+        The largest distance that is a match, for this object only. The default follows from
+        the last call of :meth:`calibrate` on the store, and from how far it has grown since.
     n_jobs : int, optional
         Threads for each search.
     store : str, optional
         Where the embeddings are kept: ``"sqlite:///people.db"``, ``"postgresql://user@host/name"``
-        or by default in memory. A store that does not exist is created.
+        or by default in memory. A store that does not exist is created. An SQLite URL that ends
+        in ``?mode=ro`` opens the file read-only.
     index : {"flat", "hnsw"}, default="flat"
         Search exactly, or approximately by an HNSW graph. The distances are exact either way.
     ef_search : int or "auto", default="auto"
         How many candidates an HNSW search keeps. More are slower and miss less. "auto" measures
-        the number that finds 97% of the ten nearest, or with PostgreSQL takes 200.
+        the number that finds 97% of the ten nearest and 99% of the enrolled rows themselves, or
+        with PostgreSQL takes 200.
 
     Attributes
     ----------
     identities : list
         Each enrolled id once, in the order of enrolment.
     fingerprint : str
-        A digest of the model as it is now. Saving and loading the model keep it.
+        A digest of the model's weights and outputs as they are now. Saving and loading keep it.
     ef_search_ : int or None
         The number of candidates in use, or None while searches are exact.
 
@@ -75,7 +78,7 @@ class Gallery:
     ['left', None]
     """
 
-    _stored = ("calibrated_size", "contents")
+    _stored = ("calibration", "contents")
 
     def __init__(
         self,
@@ -87,24 +90,39 @@ class Gallery:
         index: str = "flat",
         ef_search: int | str = "auto",
     ) -> None:
+        if isinstance(model, str):  # which is not quoted, since it may hold a password
+            raise ValueError("model must be a learner or None, not a string. Pass a URL as store=.")
         check_model("model", model)
         self.model, self.threshold, self.n_jobs = model, threshold, n_jobs
         self.store, self.index, self.ef_search = store, index, ef_search
-        self._uses_calibration = threshold is None
         self._store, self._fingerprinter = open_store(store, index, ef_search), Fingerprinter()
         if (header := self._store.header()).size:
             header.check(self.fingerprint)
 
     @property
     def threshold(self) -> float | None:
-        """The largest distance that is a match, or None if there is no limit."""
-        return self._store.header().threshold if self._uses_calibration else self._threshold
+        """The largest distance that is a match, or None until it is set or calibrated."""
+        return self._store.header().threshold if self._threshold is None else self._threshold
 
     @threshold.setter
     def threshold(self, value: float | None) -> None:
         if value is not None and value != np.inf:
             check_number("threshold", value, low=-np.inf)
-        self._threshold, self._uses_calibration = value, False
+        self._threshold = value
+
+    def _required_threshold(self) -> float:
+        if (threshold := self.threshold) is not None:
+            return threshold
+        if calibration := self._store.header().calibration:
+            raise ValueError(
+                f"The gallery has grown too far from the {calibration.size:,} embeddings with "
+                "which it was calibrated to keep its false-accept rate. Call calibrate again. "
+                "More people in the calibration leave more room to grow."
+            )
+        raise ValueError(
+            "The gallery has no threshold, so it cannot tell a stranger. Call calibrate, or set "
+            "threshold. If there are no strangers, threshold=float('inf') names the nearest id."
+        )
 
     @property
     def identities(self) -> list[Any]:
@@ -113,7 +131,7 @@ class Gallery:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the model as it is now."""
+        """A digest of the model's weights and outputs as they are now."""
         return self._fingerprinter(self.model)
 
     @property
@@ -146,8 +164,9 @@ class Gallery:
             (embeddings, ids.tolist(), metadata.tolist() if any(metadata) else None)
             for embeddings, ids, metadata in self._rows()
         ]
-        size = self._store.header().calibrated_size if self._uses_calibration else None
-        return parameters | {"store": None}, {"calibrated_size": size, "contents": contents}
+        state = {"calibration": (found := self._store.header().calibration) and tuple(found)}
+        parameters = parameters | {"store": None, "threshold": self._threshold}
+        return parameters, state | {"contents": contents}
 
     def _restore_state(self, state: dict[str, Any]) -> None:
         for rows, ids, metadata in state["contents"]:
@@ -157,24 +176,19 @@ class Gallery:
                 check_metadata(metadata, len(rows)),
             )
             self._store.add(Rows(*block), self.fingerprint)
-        if state["calibrated_size"] and self.threshold is not None:
-            self._record_calibration(self.threshold, state["calibrated_size"])
+        if state["calibration"]:
+            self._store.set_calibration(Calibration(*state["calibration"]))
 
-    def _record_calibration(self, threshold: float, size: int) -> None:
-        self._store.set_threshold(threshold, size)
-        self._uses_calibration = True
-
-    def __getstate__(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in _PARAMETERS}
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        parameters = {name: getattr(self, name) for name in _PARAMETERS}
         if self.store is None:
-            return settings | self._export_state(settings, {})[1]
-        threshold = None if self._uses_calibration else self._threshold
-        return settings | {"store": self._store.url, "threshold": threshold}
+            return self._export_state(parameters, {})
+        return parameters | {"store": self._store.url, "threshold": self._threshold}, {}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Gallery.__init__(self, **{name: state[name] for name in _PARAMETERS if name in state})
-        if "contents" in state:
-            self._restore_state(state)
+    def __setstate__(self, saved: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        Gallery.__init__(self, **saved[0])
+        if saved[1]:
+            self._restore_state(saved[1])
 
     def copy(self, *, store: str | None = None, index: str = "flat") -> "Gallery":
         """Copy the embeddings, their ids and metadata, and the threshold to another store.
@@ -192,18 +206,15 @@ class Gallery:
             A gallery on that store, which shares this one's model.
         """
         options: Any = {"n_jobs": self.n_jobs, "ef_search": self.ef_search}
-        other = Gallery(self.model, store=store, index=index, **options)
+        other = Gallery(self.model, threshold=self._threshold, store=store, index=index, **options)
         if len(other):
             raise ValueError(f"The store already holds {len(other):,} embeddings. Name a new one.")
         if blocks := self._rows():
             other._store.add(
                 Rows(*map(np.concatenate, zip(*blocks, strict=True))), self.fingerprint
             )
-        header = self._store.header()
-        if header.threshold is not None and header.calibrated_size:
-            other._record_calibration(header.threshold, header.calibrated_size)
-        if not self._uses_calibration:
-            other.threshold = self._threshold
+        if calibration := self._store.header().calibration:
+            other._store.set_calibration(calibration)
         return other
 
     def close(self) -> None:
@@ -213,8 +224,8 @@ class Gallery:
     def enroll(self, X: SamplesLike, ids: Any, metadata: Any = None) -> Self:
         """Store the embeddings of samples, with one id for each or one id for all.
 
-        Either all are stored or none is. A sample with no embedding, such as a photo with no face,
-        is an error.
+        A call that raises, even by Ctrl-C, has stored none of them. A sample with no embedding,
+        such as a photo with no face, is an error.
 
         Parameters
         ----------
@@ -236,14 +247,16 @@ class Gallery:
         rows = Rows(embeddings, check_ids(ids, count), check_metadata(metadata, count))
         if count == 0:
             return self
-        header = self._store.add(rows, self.fingerprint)
-        limit = 2 * (header.calibrated_size or np.inf)
-        if self._uses_calibration and header.size - count <= limit < header.size:
-            warnings.warn(
-                "The gallery has doubled since it was calibrated, which raises its false-accept "
-                "rate. Call calibrate again.",
-                stacklevel=2,
-            )
+        fingerprint, before = self.fingerprint, self._store.header()
+        if self._threshold is None and before.threshold is not None:
+            after = self._store.header_after(before, rows, fingerprint)
+            if after.calibration and after.threshold is None:
+                warnings.warn(
+                    "With these samples the gallery outgrows its calibration, so identify and "
+                    "verify will refuse until you call calibrate again.",
+                    stacklevel=2,
+                )
+        self._store.add(rows, fingerprint)
         return self
 
     def remove(self, ids: Any) -> Self:
@@ -350,20 +363,18 @@ class Gallery:
         Returns
         -------
         ndarray of object, of shape (n_samples,)
-            A sample with no embedding gives None too. With no threshold, no sample is a stranger,
-            and a warning says so.
+            A sample with no embedding gives None too.
+
+        Raises
+        ------
+        ValueError
+            If there is no threshold, or the gallery has outgrown its calibration.
         """
-        threshold, (ids, distances) = self.threshold, self.search(X, 1, where=where)
+        threshold, (ids, distances) = self._required_threshold(), self.search(X, 1, where=where)
         if ids.size == 0:
             return np.full(len(ids), None)
-        if threshold is None:
-            warnings.warn(
-                "The gallery has no threshold, so identify will name a stranger as the nearest "
-                "id. Call calibrate, or set threshold=float('inf') if there are no strangers.",
-                stacklevel=2,
-            )
-        else:
-            ids[distances > threshold] = None
+        # Another writer may have enrolled in between, which tightens the threshold.
+        ids[distances > min(threshold, self._required_threshold())] = None
         return ids[:, 0]
 
     def verify(self, X: SamplesLike, ids: Any, *, where: dict[str, Any] | None = None) -> Array:
@@ -385,9 +396,7 @@ class Gallery:
         ndarray of bool, of shape (n_samples,)
             A claim to an id that is not enrolled is False, as is a sample with no embedding.
         """
-        threshold, conditions = self.threshold, check_where(where)
-        if threshold is None:
-            raise ValueError("verify needs a threshold. Call calibrate, or set threshold.")
+        threshold, conditions = self._required_threshold(), check_where(where)
         embeddings, is_usable = embed_usable(self.model, X)
         claims, accepted = check_ids(ids, len(is_usable))[is_usable], np.zeros(len(is_usable), bool)
         if len(claims) == 0:
@@ -409,14 +418,19 @@ class Gallery:
 
         Each sample plays a stranger: it is searched against every id but its own. The rate is a
         bound on the mean over calibration sets, for new people who are like these. Use people on
-        whom the model was not trained, and calibrate again as the gallery grows. The store keeps
-        the threshold, for every process that opens it.
+        whom the model was not trained.
+
+        The store keeps the result, for every process that opens it. As the gallery grows, the
+        threshold tightens to keep the rate, for new members who are like the old. Once the people
+        are too few to assure that, :meth:`identify` and :meth:`verify` refuse until the next
+        calibration. No embedding of these samples is kept.
 
         Parameters
         ----------
         X : samples
             Samples of at least ``1 / false_accept_rate - 1`` people who are not enrolled, or of
-            twice as many who are. Ten times that gives a looser and steadier threshold.
+            twice as many who are. Ten times that gives a steadier threshold, and lets the gallery
+            grow tenfold.
         ids : array-like of shape (n_samples,), optional
             Who they really are. Each sample without an id, or with None, counts as a different
             person who is not enrolled.
@@ -442,6 +456,8 @@ class Gallery:
         blocks = self._rows(embeddings)
         with start_workers(self.n_jobs) as workers:
             distances, enrolled = nearest_other_ids(blocks, embeddings, names, workers)
-        threshold = gallery_threshold(distances, names, enrolled, false_accept_rate)
-        self._record_calibration(threshold, sum(len(block.ids) for block in blocks))
+        steps = gallery_thresholds(distances, names, enrolled, false_accept_rate)
+        size = sum(len(block.ids) for block in blocks)
+        self._store.set_calibration(Calibration(steps, size, len(enrolled)))
+        self._threshold = None
         return self

@@ -16,7 +16,7 @@ from metriclearn.metrics._corpus import (
 from metriclearn.metrics._retrieval import map_at_r, precision_at_1, r_precision, recall_at_k
 from metriclearn.metrics._scorers import score_estimator as score_estimator, scorer
 from metriclearn.metrics._thresholds import (
-    gallery_threshold as gallery_threshold,
+    gallery_thresholds as gallery_thresholds,
     nearest_other_ids as nearest_other_ids,
     pair_threshold as pair_threshold,
 )

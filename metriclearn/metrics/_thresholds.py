@@ -41,6 +41,16 @@ class Trials(NamedTuple):
         n_accepted = np.searchsorted(totals, self.budget(rate), side="right")
         return float(distinct[n_accepted - 1] if n_accepted else thresholds_around(distinct)[0])
 
+    def thresholds_by_growth(self, rate: float) -> list[list[float]]:
+        """List rising factors of a gallery's growth, each with the threshold that keeps the rate.
+
+        A gallery that is g times as large admits at most g times as many strangers, if the new
+        members are like the old. The list ends where the people are too few for ``rate / g``.
+        """
+        growths = np.geomspace(1, max(1, rate * (self.n_people / self.allowance + 1)), 64).tolist()
+        most = {self.threshold(rate / growth): growth for growth in growths}
+        return [[growth, threshold] for threshold, growth in most.items()]
+
 
 def nearest_other_ids(
     contents: Iterable[tuple[Array, ...]], queries: Array, names: Array, workers: Workers
@@ -61,8 +71,10 @@ def nearest_other_ids(
     return np.sqrt(squares), enrolled
 
 
-def gallery_threshold(distances: Array, names: Array, enrolled: set, rate: float) -> float:
-    """Choose a gallery's threshold from each sample's distance to the nearest other id."""
+def gallery_thresholds(
+    distances: Array, names: Array, enrolled: set, rate: float
+) -> list[list[float]]:
+    """Choose a gallery's thresholds from each sample's distance to the nearest other id."""
     if not np.isfinite(distances).any():
         raise ValueError("No sample could be mistaken for another id. Enrol identities first.")
     numbers: dict = {}
@@ -89,7 +101,7 @@ def gallery_threshold(distances: Array, names: Array, enrolled: set, rate: float
             f"{lacking:,} more people who are not enrolled (their ids may be None), or ask for a "
             f"rate of at least {math.ceil(reachable * 1e4) / 1e4:g}."
         )
-    return best.threshold(rate)
+    return best.thresholds_by_growth(rate)
 
 
 def pair_threshold(distances: Array, identities: Array, rate: float) -> float:

@@ -107,6 +107,14 @@ def _gallery_to_2(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
     return parameters, state
 
 
+def _gallery_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    size, state["calibration"] = state.pop("calibrated_size"), None
+    if size:  # the threshold is known for that size alone
+        state["calibration"] = [[1.0, parameters["threshold"]]], size
+        parameters["threshold"] = None
+    return parameters, state
+
+
 def _network_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
     for tower in state.get("_towers", []):
         tower["probe"], (kind, reader) = None, tower["reader"]
@@ -152,6 +160,7 @@ STEPS = [
         ADDED_IN_3,
         {
             "BaseSiamese": _network_to_3,
+            "Gallery": _gallery_to_3,
             "Spelling": _spelling_to_3,
             "TableEncoder": _table_encoder_to_3,
         },

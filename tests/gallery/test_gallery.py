@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,17 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from metriclearn import LMNN, MMC, RCA, CrossDomainSiamese, Gallery, PairClassifier, Siamese
+from metriclearn import (
+    LMNN,
+    MMC,
+    RCA,
+    CrossDomainSiamese,
+    Gallery,
+    PairClassifier,
+    Siamese,
+    load,
+    save,
+)
 from metriclearn.constraints import pairs_from_labels
 from tests.support import blobs, make_images, small_problem
 
@@ -36,16 +47,49 @@ def test_calibration_holds_for_a_search_of_the_whole_gallery():
         admitted = [name is not None for name in gallery.identify(X[2000:3000])]
         assert np.mean(admitted) == pytest.approx(0.1, abs=0.035)
     assert gallery.verify(X[2000:3000], y[:1000]).mean() < 0.01
-    with pytest.warns(UserWarning, match="doubled"):
-        gallery.enroll(X[4000:], y[4000:])
+
+
+@pytest.mark.parametrize(("n_each", "n_added"), [(1, 50), (1, 400), (8, 400)])
+def test_the_rate_holds_as_the_gallery_grows(n_each, n_added):
+    """At first there are 50 people with ``n_each`` samples, and each newcomer has one."""
+    rng, rates = np.random.default_rng(0), []
+    for _ in range(30):
+        first, added, volunteers, strangers = np.split(
+            rng.normal(size=(1750 + n_added, 5)), np.cumsum([50, n_added, 700])
+        )
+        gallery = Gallery(None).enroll(first.repeat(n_each, 0), np.arange(50).repeat(n_each))
+        gallery.calibrate(volunteers, false_accept_rate=0.05).enroll(added, range(-n_added, 0))
+        rates.append(np.mean(gallery.identify(strangers) != np.array(None)))
+    assert 0.015 < np.mean(rates) <= 0.05
+
+
+def test_a_gallery_that_outgrows_its_calibration_refuses_wherever_it_goes(new_url, tmp_path):
+    X = np.random.default_rng(0).normal(size=(140, 3))
+    gallery = Gallery(None, store=new_url()).enroll(X[:10], range(10))
+    first = gallery.calibrate(X[41:], false_accept_rate=0.03).threshold
+    assert gallery.enroll(X[10:29], range(10, 29)).threshold < first
+    with pytest.warns(UserWarning, match="outgrows"):
+        gallery.enroll(X[29:41], range(29, 41))
+    save(gallery, tmp_path / "file")
+    assert X[41].tobytes() not in (tmp_path / "file").read_bytes()
+    for moved in (load(tmp_path / "file"), gallery.copy(), pickle.loads(pickle.dumps(gallery))):
+        for call in (moved.identify, partial(moved.verify, ids=0)):
+            with pytest.raises(ValueError, match=r"grown too far from the 10 .* calibrate again"):
+                call(X)
+        assert moved.remove(range(5, 41)).threshold == first
+
+
+def test_an_emptied_gallery_with_no_model_forgets_its_calibration():
+    gallery = Gallery(None).enroll([[0]], "a").calibrate([[5]], false_accept_rate=0.5)
+    assert gallery.remove("a").enroll([[0]], "b").threshold is None
 
 
 def test_queries_and_enrolled_samples_may_be_of_different_domains():
     words, numbers = ["one", "two", "three"], [[1.0], [2.0], [3.0]]
     model = CrossDomainSiamese(max_epochs=60, random_state=0).fit(words, numbers)
     gallery = Gallery(model).enroll(numbers, [1, 2, 3])
-    with pytest.warns(UserWarning, match="name a stranger"):
-        assert gallery.identify(words).tolist() == [1, 2, 3]
+    gallery.threshold = np.inf
+    assert gallery.identify(words).tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +159,7 @@ def test_an_empty_gallery_knows_nobody():
         (lambda g: g.search([[1, 1]], where={"age": {"$gt": 3}}), "nested"),
         (lambda g: g.calibrate([]), "no sample"),
         (lambda g: g.verify([[0, 0]], "a"), "calibrate"),
+        (lambda g: g.identify([[0, 0]]), "no threshold"),
         (lambda g: g.calibrate([[0, 0]], "a"), "another id"),
         (lambda g: setattr(g, "threshold", np.nan), "threshold"),
     ],

@@ -4,46 +4,26 @@ import itertools
 import os
 import pickle
 import re
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import polars as pl
-import psycopg
 import pytest
 from hypothesis import HealthCheck, given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
+from sklearn.preprocessing import normalize
 
 from metriclearn import RCA, Gallery, load, save
 from metriclearn.distances import _segments
-from metriclearn.gallery._stores import _hnsw, _id_map, _postgres
+from metriclearn.gallery._stores import _hnsw, _id_map, _postgres, _sql
 from metriclearn.gallery._stores._base import Rows
-from tests.postgres import running_server
 from tests.support import blobs, run_python, seeds
 
 DURABLE = pytest.mark.parametrize("new_url", ["sqlite", "postgresql"], indirect=True)
 EACH_INDEX = pytest.mark.parametrize("index", ["flat", "hnsw"])
-NUMBERS = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def server():
-    with running_server() as url:
-        yield url
-
-
-@pytest.fixture(params=["memory", "sqlite", "postgresql"])
-def new_url(request, tmp_path):
-    """A function that names a new store on each call."""
-    if request.param == "postgresql":
-        url = request.getfixturevalue("server")
-        return lambda: f"{url}&gallery=g{next(NUMBERS)}"
-    if request.param == "sqlite":
-        return lambda: f"sqlite:///{tmp_path}/{next(NUMBERS)} ?#%.db"
-    return lambda: None
 
 
 def true_distances(queries, rows):
@@ -170,7 +150,7 @@ def test_hnsw_finds_nearly_all_through_changes_without_a_scan(new_url, monkeypat
         assert by_graph or where
         return original(self, vector, where, count, by_graph)
 
-    def link(self, vectors, keys):
+    def link(*_):
         pytest.fail("The links are in the file, and ten new rows can wait.")
 
     monkeypatch.setattr(_postgres.PostgresStore, "_fetch", fetch)
@@ -322,8 +302,9 @@ def test_a_calibration_is_shared_and_a_given_threshold_is_not(new_url):
     with Gallery(None, store=url) as gallery:
         gallery.enroll(X[:2], [0, 1]).calibrate(X[2:])
     assert (follower.threshold, strict.threshold) == (gallery.threshold, 0.1)
-    with pytest.warns(UserWarning, match="doubled"):
+    with pytest.warns(UserWarning, match="outgrows its calibration"):
         follower.enroll(X[2:5], 2)
+    assert (gallery.threshold, strict.threshold) == (None, 0.1)
     with pytest.raises(ValueError, match="already holds 5"):
         gallery.copy(store=url)
 
@@ -362,39 +343,90 @@ def test_a_kill_before_any_statement_loses_nothing_acknowledged_and_leaves_no_ha
     assert re.fullmatch("1{4,}6{6,}1", run_python(program))
 
 
-def test_sqlite_serves_readers_during_a_write_and_keeps_no_trace_of_a_removal(tmp_path):
-    X, url = np.random.default_rng(0).normal(size=(1100, 4)).astype("f4"), f"sqlite:///{tmp_path}/g"
-    gallery = Gallery(None, store=url, index="hnsw").enroll(
-        X, [f"person {n}." for n in range(1100)]
-    )
-    writer = sqlite3.connect(tmp_path / "g", isolation_level=None)
-    writer.executescript("BEGIN EXCLUSIVE; DELETE FROM metriclearn_rows")
-    assert Gallery(None, store=url, index="hnsw").search(X[7:8], 1)[0] == "person 7."
-    writer.close()
-    gallery.remove("person 7.")
-    content = b"".join(path.read_bytes() for path in tmp_path.iterdir())
-    for row, is_kept in ((7, False), (8, True)):
-        assert (X[row].tobytes() in content) == (b"person %d." % row in content) == is_kept
+@pytest.mark.parametrize(
+    ("new_url", "index", "moment"),
+    [
+        *((store, "hnsw", "graph") for store in ("memory", "sqlite", "postgresql")),
+        *(("sqlite", "hnsw", "commit"), ("sqlite", "flat", "commit")),
+        ("postgresql", "flat", "commit"),
+    ],
+    indirect=["new_url"],
+)
+def test_an_interrupted_enrolment_stores_nothing(new_url, index, moment, monkeypatch):
+    X, url = np.random.default_rng(0).normal(size=(1003, 2)), new_url()
+    gallery = Gallery(None, store=url, index=index).enroll(X[:3], range(3))
+    owner, name = (_sql.SqlStore, "_execute") if moment == "commit" else (_hnsw.Graph, "_tune")
+    if moment == "graph" and url and url.startswith("postgresql"):
+        owner, name = _postgres.PostgresStore, "_may_build_graph"
+
+    original = getattr(owner, name)
+
+    def interrupted(self, *arguments):
+        result = original(self, *arguments)
+        if moment == "graph" or (arguments[0] == "COMMIT" and len(gallery) > 3):
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gallery.enroll(X[3:], range(3, 1003), {"try": 1})
+    assert (len(gallery), sorted(gallery.search(X[:1], 9)[0][0])) == (3, [0, 1, 2])
+    gallery.enroll(X[3:], range(3, 1003), {"try": 2})
+    assert gallery.search(X[:1], where={"try": 1})[0].size == 0
+    assert gallery.search(X[::50], 1)[0].ravel().tolist() == list(range(0, 1003, 50))
 
 
-def test_postgresql_connects_again_after_it_lost_the_server(server):
-    gallery = Gallery(None, store=f"{server}&application_name=lost").enroll([[0]], "a")
-    with psycopg.connect(server) as other:
-        backends = "FROM pg_stat_activity WHERE application_name = 'lost'"
-        other.execute(f"SELECT pg_terminate_backend(pid, 5000) {backends}")
-    with pytest.raises(psycopg.OperationalError):
-        len(gallery)
-    assert gallery.search([[0]])[0] == "a"
+@pytest.mark.parametrize(
+    ("new_url", "centre", "spread", "ef_search"),
+    [
+        *(("memory", 0, 0, 32), ("sqlite", 1, 0, 32), ("memory", 0, 1e-3, "auto")),
+        *(("postgresql", 0, 0, "auto"), ("postgresql", 0, 1e-3, "auto")),
+    ],
+    indirect=["new_url"],
+)
+def test_a_crowd_of_rows_in_one_place_hides_no_others(new_url, centre, spread, ef_search):
+    rng, url = np.random.default_rng(0), new_url()
+    X = normalize(rng.normal(size=(1500, 32))).astype("f4")
+    crowd = centre * X[0] + spread * rng.normal(size=(300, 32)).astype("f4")
+    opened = partial(Gallery, None, store=url, index="hnsw", ef_search=ef_search)
+    gallery = opened().enroll(X, range(1500))
+    gallery.enroll(crowd, "crowd").search(X[:1])
+    for each in (gallery, opened() if url else gallery):
+        assert np.mean(each.search(X[::5], 1)[0].ravel() == np.arange(0, 1500, 5)) >= 0.99
+        assert "crowd" in each.search(crowd[:1], 2)[0]
 
 
-def test_pgvectors_limits_are_named(server):
-    for index, width, message in (("hnsw", 2001, "2,000"), ("flat", 16_001, "16,000")):
-        gallery = Gallery(None, store=f"{server}&gallery=wide", index=index)
-        with pytest.raises(ValueError, match=message):
-            gallery.enroll(np.zeros((1, width)), "a")
-        assert len(gallery) == 0
-    with pytest.raises(ValueError, match="gallery= takes"):
-        Gallery(None, store=f"{server}&gallery=a;b")
+@pytest.mark.parametrize("new_url", ["memory", "sqlite"], indirect=True)
+def test_copies_are_scanned_beside_the_graph(new_url, monkeypatch):
+    X, url = np.random.default_rng(0).normal(size=(1300, 2)), new_url()
+    X[::50] = 0
+    gallery = Gallery(None, store=url, index="hnsw").enroll(X, range(1300), {"n": X[:, 0] == 0})
+    gallery.remove([0, 100])
+    gallery = Gallery(None, store=url, index="hnsw") if url else gallery
+    monkeypatch.setattr(_id_map.IdMap, "search", lambda *_: pytest.fail("Every row was scanned."))
+    assert gallery.search(X[:2], 3)[0][0].tolist() == [50, 150, 200]
+    assert gallery.search(X[:1], 1, where={"n": False})[1] > 0
+    assert len(gallery._store._graph._keys) == 1300 - 26
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_search_and_grow_a_graph():
+    program = """
+        import os, signal
+        import numpy as np
+        from metriclearn import Gallery
+
+        X = np.random.default_rng(0).normal(size=(2400, 2))
+        gallery = Gallery(None, index="hnsw", n_jobs=2).enroll(X[:1200], range(1200))
+        gallery.search(X[:99])
+        if os.fork() == 0:
+            signal.alarm(60)
+            found = gallery.enroll(X[1200:], range(1200, 2400)).search(X[::9], 1)[0]
+            os._exit(int(found.ravel().tolist() != list(range(0, 2400, 9))))
+        print(os.wait()[1], end="")
+    """
+    assert run_python(program) == "0"
 
 
 @pytest.mark.parametrize(
@@ -404,6 +436,9 @@ def test_pgvectors_limits_are_named(server):
         ({"store": "sqlite:///:memory:"}, ValueError, "needs a file"),
         ({"store": "sqlite:///no/folder.db"}, FileNotFoundError, "folder"),
         ({"store": "sqlite:///notes.txt"}, ValueError, "not a database"),
+        ({"store": "sqlite:///new.db?mode=ro"}, FileNotFoundError, "new.db'"),
+        ({"store": "sqlite:///new.db?timeout=5"}, ValueError, "one option"),
+        ({"store": "sqlite:///file:new.db?mode=ro&uri=true"}, ValueError, "one option"),
         ({"index": "ivf"}, ValueError, "'hnsw'"),
         ({"ef_search": 0}, ValueError, "ef_search"),
     ],

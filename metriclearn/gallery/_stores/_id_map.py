@@ -14,6 +14,8 @@ from metriclearn.distances import Segment, read_only, search_segments
 from metriclearn.gallery._metadata import Where
 from metriclearn.gallery._stores._base import Neighbors, Rows
 
+_UNUSED = np.iinfo(np.int64).max
+
 
 def _hashes(ids: Array) -> Array:
     return np.fromiter(map(hash, ids), np.int64, len(ids))
@@ -35,12 +37,15 @@ class _Part(NamedTuple):
     @classmethod
     def empty_for(cls, embeddings: Array) -> "_Part":
         segment = Segment.empty_for(embeddings)
-        keys, hashes = np.full((2, segment.room), np.iinfo(np.int64).max)
+        keys, hashes = np.full((2, segment.room), _UNUSED)
         ids, metadata = np.empty((2, segment.room), object)
         return cls(segment, keys, ids, metadata, hashes, {})
 
     def extended(self, rows: Rows, keys: Array) -> "_Part":
         added = slice(self.segment.size, self.segment.size + len(keys))
+        if self.keys[added.start] != _UNUSED:  # a change that failed has left its rows here
+            fresh = _Part.empty_for(self.segment.rows).extended(self.rows, self.keys[: added.start])
+            return fresh.extended(rows, keys)
         self.keys[added], self.hashes[added] = keys, _hashes(rows.ids)
         self.ids[added], self.metadata[added] = rows.ids, rows.metadata
         for row, record in enumerate(rows.metadata, added.start):

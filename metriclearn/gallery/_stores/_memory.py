@@ -1,19 +1,12 @@
 """The store that keeps its rows in this process's memory."""
 
-import threading
 from typing import Any
 
 import numpy as np
 
 from metriclearn._typing import Array
-from metriclearn.gallery._stores._base import (
-    Header,
-    Neighbors,
-    Query,
-    Rows,
-    Store,
-    check_enrolled,
-)
+from metriclearn.gallery._calibration import Calibration
+from metriclearn.gallery._stores._base import Header, Neighbors, Query, Rows, Store
 from metriclearn.gallery._stores._hnsw import BULK_ROWS, Graph
 from metriclearn.gallery._stores._id_map import IdMap
 
@@ -22,7 +15,8 @@ class MemoryStore(Store):
     """A store whose state is one immutable snapshot, so that exact searches take no lock."""
 
     def __init__(self, index: str, ef_search: Any) -> None:
-        self._state, self._lock = (Header(), IdMap()), threading.Lock()
+        super().__init__()
+        self._state = Header(), IdMap()
         self._graph = Graph(ef_search) if index == "hnsw" else None
 
     @property
@@ -34,6 +28,9 @@ class MemoryStore(Store):
 
     def identities(self) -> list[Any]:
         return list(dict.fromkeys(name for rows in self.rows() for name in rows.ids))
+
+    def enrolled(self, ids: Array) -> set[Any]:
+        return {name for rows in self.rows(ids) for name in rows.ids}
 
     def rows(self, ids: Array | None = None) -> list[Rows]:
         _, id_map = self._state
@@ -49,31 +46,26 @@ class MemoryStore(Store):
             header.check(query.fingerprint, query.embeddings)
             return self._graph.search(id_map, query)
 
-    def add(self, rows: Rows, fingerprint: str) -> Header:
+    def add(self, rows: Rows, fingerprint: str) -> None:
         with self._lock:
             before, id_map = self._state
-            header = before.plus(rows, fingerprint)
+            header = self.header_after(before, rows, fingerprint)
             id_map = id_map.plus(rows, np.arange(before.n_added, header.n_added))
-            self._state = header, id_map
             if self._graph and len(rows.ids) >= BULK_ROWS:
                 self._graph.follow(id_map)
-        return header
+            self._state = header, id_map
 
     def remove(self, ids: Array) -> None:
         with self._lock:
             header, id_map = self._state
-            blocks = list(id_map.rows_of(ids))
-            check_enrolled(ids, {name for rows, _ in blocks for name in rows.ids})
-            id_map = id_map.without(np.array([key for _, keys in blocks for key in keys]))
-            self._state = header._replace(size=id_map.size), id_map
+            self.check_enrolled(ids)
+            keys = np.array([key for _, keys in id_map.rows_of(ids) for key in keys])
+            id_map = id_map.without(keys)
             if self._graph and not self._graph.is_empty:
                 self._graph.follow(id_map)
+            self._state = header.minus(len(keys), len(set(ids))), id_map
 
-    def set_threshold(self, threshold: float, calibrated_size: int) -> None:
+    def set_calibration(self, calibration: Calibration) -> None:
         with self._lock:
             header, id_map = self._state
-            header = header._replace(threshold=threshold, calibrated_size=calibrated_size)
-            self._state = header, id_map
-
-    def close(self) -> None:
-        pass
+            self._state = header.calibrated(calibration, len(self.identities())), id_map

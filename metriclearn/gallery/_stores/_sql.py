@@ -5,9 +5,6 @@ Every id and every piece of metadata reaches the database as a bound parameter.
 
 import hashlib
 import json
-import os
-import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +14,11 @@ import numpy as np
 
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
-from metriclearn.gallery._stores._base import Header, Rows, Store, check_enrolled
+from metriclearn.gallery._calibration import Calibration
+from metriclearn.gallery._stores._base import Header, Rows, Store
 
-# The version of the tables' layout, which the header's row records.
-LAYOUT = 1
+# The version of the tables' layout, which the header's row records. A write upgrades it.
+LAYOUT = 2
 ROW_COLUMNS = "key, id, metadata, embedding"
 BLOCK_ROWS = 8192
 _MOST_PARAMETERS = 900
@@ -54,6 +52,17 @@ def encode_rows(rows: Rows, first_key: int) -> Iterator[tuple[Any, ...]]:
         yield first_key + key, *texts, embedding.tobytes(), digest(name)
 
 
+def _decode_header(layout: int, text: str) -> Header:
+    if layout > LAYOUT:
+        raise ValueError("The store was written by a newer release: upgrade metriclearn.")
+    fields = json.loads(text)
+    if layout == 1:
+        threshold, size = fields.pop("threshold"), fields.pop("calibrated_size")
+        fields["calibration"] = size and ([[1.0, threshold]], size)
+    calibration = fields.pop("calibration")
+    return Header(**fields, calibration=Calibration(*calibration) if calibration else None)
+
+
 class SqlStore(Store):
     """A store in a database, reached through one connection that threads take turns to use.
 
@@ -65,22 +74,20 @@ class SqlStore(Store):
     _LOCK_CLAUSE = ""
 
     def __init__(self, prefix: str) -> None:
-        self._prefix, self._lock = prefix, threading.RLock()
         self._connection: Any = None
-        self._parsed = "", Header()
-        with _registry_lock:
-            _stores.add(self)
+        self._prefix, self._parsed = prefix, ((LAYOUT, ""), Header())
+        super().__init__()
 
     @abstractmethod
     def _connect(self) -> Any:
-        """Open a connection in autocommit mode, and create the tables if they are missing."""
+        """Open a connection in autocommit mode."""
 
     @abstractmethod
     def _insert(self, rows: Rows, before: Header, after: Header) -> None:
         """Write rows, within a transaction."""
 
-    def _removed(self, keys: list[int], before: Header) -> None:
-        """Note that rows were deleted, within the transaction."""
+    def _upgrade(self) -> None:
+        """Add what the tables of layout 1 lack, within a transaction."""
 
     def _execute(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
         if self._connection is None:
@@ -107,15 +114,27 @@ class SqlStore(Store):
 
     def _read_header(self, lock: bool = False) -> Header:
         statement = "SELECT layout, content FROM {}_header" + (self._LOCK_CLAUSE if lock else "")
-        ((layout, text),) = self._execute(statement).fetchall()
-        if layout > LAYOUT:
-            raise ValueError("The store was written by a newer release: upgrade metriclearn.")
-        if text != self._parsed[0]:
-            self._parsed = text, Header(**json.loads(text))
+        (record,) = self._execute(statement).fetchall()
+        if record != self._parsed[0]:
+            self._parsed = record, _decode_header(*record)
         return self._parsed[1]
 
+    @property
+    def _layout(self) -> int:
+        """The layout as it was when the header was last read."""
+        return self._parsed[0][0]
+
+    def _header_to_change(self) -> Header:
+        header = self._read_header(lock=True)
+        if self._layout < LAYOUT:
+            self._upgrade()
+            if header.calibration:
+                return header.calibrated(header.calibration, len(self.identities()))
+        return header
+
     def _write_header(self, header: Header) -> None:
-        self._execute("UPDATE {}_header SET content = ?", [json.dumps(header._asdict())])
+        values = LAYOUT, json.dumps(header._asdict())
+        self._execute("UPDATE {}_header SET layout = ?, content = ?", values)
 
     def _for_ids(self, statement: str, ids: Array) -> Iterator[Any]:
         """Run a statement on the rows of these ids, and yield a cursor for each group of them."""
@@ -140,6 +159,11 @@ class SqlStore(Store):
             found = self._execute(f"SELECT id FROM {{}}_rows WHERE key IN ({firsts}) ORDER BY key")
             return _parse_each(text for (text,) in found).tolist()
 
+    def enrolled(self, ids: Array) -> set[Any]:
+        with self._lock:
+            cursors = self._for_ids("SELECT DISTINCT id FROM {}_rows", ids)
+            return set(_parse_each(text for cursor in cursors for (text,) in cursor))
+
     def rows(self, ids: Array | None = None) -> list[Rows]:
         with self._transaction():
             width = self._read_header().width
@@ -148,65 +172,50 @@ class SqlStore(Store):
             cursors = self._for_ids(f"SELECT {ROW_COLUMNS} FROM {{}}_rows", ids)
             return [decode_rows(records, width)[0] for records in map(list, cursors) if records]
 
-    def add(self, rows: Rows, fingerprint: str) -> Header:
+    def add(self, rows: Rows, fingerprint: str) -> None:
+        written = None
+        with self._lock:
+            try:
+                with self._transaction(write=True):
+                    before = self._header_to_change()
+                    header = self.header_after(before, rows, fingerprint)
+                    self._insert(rows, before, header)
+                    self._write_header(header)
+                    written = header
+            except KeyboardInterrupt:
+                if written:  # it came during the commit, which may have gone through
+                    self._take_back(rows, written)
+                raise
+
+    def _take_back(self, rows: Rows, after: Header) -> None:
+        """Delete the rows of an interrupted call, if it is they that have the keys it gave."""
+        keys = after.n_added - len(rows.ids), after.n_added
+        own = "FROM {}_rows WHERE key >= ? AND key < ?"
         with self._transaction(write=True):
-            before = self._read_header(lock=True)
-            header = before.plus(rows, fingerprint)
-            self._insert(rows, before, header)
-            self._write_header(header)
-        return header
+            header = self._header_to_change()
+            found = self._execute(f"SELECT {ROW_COLUMNS}, id_digest {own} ORDER BY key", keys)
+            if found.fetchall() == list(encode_rows(rows, keys[0])):
+                self._execute(f"DELETE {own}", keys)
+                n_gone = len(set(rows.ids) - self.enrolled(rows.ids))
+                self._write_header(header.minus(len(rows.ids), n_gone))
 
     def remove(self, ids: Array) -> None:
         with self._transaction(write=True):
-            header = self._read_header(lock=True)
-            cursors = self._for_ids("SELECT key, id FROM {}_rows", ids)
-            records = [record for cursor in cursors for record in cursor]
-            check_enrolled(ids, set(_parse_each(name for _, name in records)))
-            list(self._for_ids("DELETE FROM {}_rows", ids))
-            self._removed([key for key, _ in records], header)
-            self._write_header(header._replace(size=header.size - len(records)))
+            header = self._header_to_change()
+            self.check_enrolled(ids)
+            n_rows = sum(cursor.rowcount for cursor in self._for_ids("DELETE FROM {}_rows", ids))
+            self._write_header(header.minus(n_rows, len(set(ids))))
 
-    def set_threshold(self, threshold: float, calibrated_size: int) -> None:
+    def set_calibration(self, calibration: Calibration) -> None:
         with self._transaction(write=True):
-            header = self._read_header(lock=True)
-            self._write_header(
-                header._replace(threshold=threshold, calibrated_size=calibrated_size)
-            )
+            header = self._header_to_change()
+            self._write_header(header.calibrated(calibration, len(self.identities())))
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.close()
 
-    def close(self) -> None:
-        with self._lock:
-            self._disconnect()
-
     def __del__(self) -> None:
         if hasattr(self, "_connection"):
             self._disconnect()
-
-
-# Neither database allows a connection to cross a fork, so all are closed first and reopen on use.
-_stores: weakref.WeakSet[SqlStore] = weakref.WeakSet()
-_registry_lock, _paused = threading.Lock(), list[SqlStore]()
-
-
-def _before_fork() -> None:
-    _registry_lock.acquire()
-    for store in list(_stores):
-        store._lock.acquire()
-        _paused.append(store)
-        store._disconnect()
-
-
-def _after_fork() -> None:
-    while _paused:
-        _paused.pop()._lock.release()
-    _registry_lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )

@@ -1,54 +1,88 @@
-"""The store in an SQLite file. Each process that searches it keeps a copy of its rows in memory."""
+"""The store in an SQLite file. Each process that searches it keeps a copy of its rows in memory.
+
+The file has a rollback journal and no write-ahead log. Such a log would outlive a file that is
+replaced, needs a writable folder to be read, and up to SQLite 3.51.2 can lose a commit to a race
+with another process's checkpoint (sqlite.org/wal.html#walresetbug).
+"""
 
 import io
+import os
+import re
 import sqlite3
-import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from metriclearn._typing import Array
 from metriclearn.gallery._stores._base import Header, Neighbors, Query, Rows
 from metriclearn.gallery._stores._hnsw import BULK_ROWS, Graph
 from metriclearn.gallery._stores._id_map import IdMap
 from metriclearn.gallery._stores._sql import ROW_COLUMNS, SqlStore, encode_rows
 
-# How long a change waits for that of another process.
+# How long a call waits for that of another process.
 WAIT_SECONDS = 60
 _CHUNK_BYTES = 2**24
+# Without cache_spill, a write keeps readers out only while it commits.
+_SETTINGS = "synchronous = EXTRA", "secure_delete = ON", "cache_size = -65536", "cache_spill = OFF"
+_LOG_ENTRY = "INSERT INTO {}_changes (removed) VALUES (NULL)"
 _TABLES = (
     "CREATE TABLE IF NOT EXISTS {}_header (layout INTEGER NOT NULL, content TEXT NOT NULL)",
     """CREATE TABLE IF NOT EXISTS {}_rows (
         key INTEGER PRIMARY KEY, id TEXT NOT NULL, metadata TEXT NOT NULL, embedding BLOB NOT NULL,
         id_digest BLOB NOT NULL)""",
     "CREATE INDEX IF NOT EXISTS {}_by_id ON {}_rows (id_digest)",
-    "CREATE TABLE IF NOT EXISTS {}_removals (number INTEGER PRIMARY KEY, key INTEGER NOT NULL)",
     "CREATE TABLE IF NOT EXISTS {}_graph (chunk INTEGER PRIMARY KEY, bytes BLOB NOT NULL)",
+    """CREATE TABLE IF NOT EXISTS {}_changes (
+        number INTEGER PRIMARY KEY, token INTEGER NOT NULL DEFAULT (random()), removed INTEGER)""",
+    # The triggers also catch what another program does to the rows.
+    """CREATE TRIGGER IF NOT EXISTS {}_on_delete AFTER DELETE ON {}_rows
+        BEGIN INSERT INTO {}_changes (removed) VALUES (old.key); END""",
+    """CREATE TRIGGER IF NOT EXISTS {}_on_update AFTER UPDATE ON {}_rows
+        BEGIN DELETE FROM {}_changes; INSERT INTO {}_changes (removed) VALUES (NULL); END""",
+    _LOG_ENTRY,
 )
+
+
+def _read_location(location: str) -> tuple[Path, bool]:
+    """Return the file, and whether it is to be opened read-only."""
+    path = location.removesuffix("?mode=ro")
+    if path in ("", ":memory:"):
+        raise ValueError("An SQLite store needs a file. For memory, pass store=None.")
+    if re.search(r"^file:|\?\w[^/]*$", path):
+        raise ValueError(
+            "An SQLite URL is 'sqlite:///' and a path, and its one option is ?mode=ro."
+        )
+    return Path(path).expanduser().absolute(), path != location
 
 
 class SqliteStore(SqlStore):
     """A store whose changes touch only the file. A search first reads what has changed there.
 
-    Keys only rise and removals are logged, so that step takes time in proportion to the changes.
+    Each change is logged with a random token. While the file's log has the entry that the copy was
+    made at, only the later changes are read. Otherwise the file is another one, and is read whole.
     """
 
     _BEGIN_READ, _BEGIN_WRITE = "BEGIN", "BEGIN IMMEDIATE"
+    _entry: tuple[Any, ...] | None  # the log's last, when the copy was made
+    _seen: tuple[Any, ...] | None
+    _ahead: IdMap | None  # the copy with the rows that are being added
 
-    def __init__(self, path: str, index: str, ef_search: Any) -> None:
-        if path in ("", ":memory:"):
-            raise ValueError("An SQLite store needs a file. For memory, pass store=None.")
-        self._path = Path(path).expanduser().resolve()
+    def __init__(self, location: str, index: str, ef_search: Any) -> None:
+        self._path, self._is_read_only = _read_location(location)
         if not self._path.parent.is_dir():
             raise FileNotFoundError(f"Cannot open {self._path}: its folder does not exist.")
-        self.url = f"sqlite:///{self._path}"
+        self.url = f"sqlite:///{self._path}{'?mode=ro' * self._is_read_only}"
         self._graph = Graph(ef_search) if index == "hnsw" else None
-        self._copied, self._id_map = Header(), IdMap()
+        self._forget()
         super().__init__("metriclearn")
         try:
-            self._prepare()
+            if not (self._is_read_only or self._path.exists()):
+                sqlite3.connect(self._path).close()
+            if not self._execute("SELECT 1 FROM sqlite_master WHERE name = '{}_header'").fetchall():
+                with self._transaction(write=True):
+                    self._create_tables(_TABLES)
         except sqlite3.Error as error:
             self._disconnect()
             raise ValueError(f"Cannot open {self._path} as an SQLite store: {error}.") from error
@@ -57,82 +91,151 @@ class SqliteStore(SqlStore):
     def ef_search(self) -> int | None:
         return self._graph.ef_search if self._graph else None
 
-    def _connect(self) -> sqlite3.Connection:
+    def _file_state(self) -> tuple[int, ...]:
+        status = os.stat(self._path)
+        return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
+
+    def _open(self, options: str) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?{options}"
         connection = sqlite3.connect(
-            self._path, WAIT_SECONDS, isolation_level=None, check_same_thread=False
+            uri, WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
-        for setting in ("synchronous = FULL", "secure_delete = ON", "cache_size = -65536"):
-            connection.execute(f"PRAGMA {setting}")
+        try:
+            for setting in _SETTINGS:
+                connection.execute(f"PRAGMA {setting}")
+        except BaseException:
+            connection.close()
+            raise
         return connection
 
-    def _prepare(self) -> None:
-        if self._execute("SELECT 1 FROM sqlite_master WHERE name = '{}_header'").fetchall():
-            return
-        deadline = time.monotonic() + WAIT_SECONDS
-        while True:
-            try:
-                self._execute("PRAGMA journal_mode = WAL").fetchall()
-                break
-            except sqlite3.OperationalError as error:
-                # SQLite does not wait here for another process that is creating the same file.
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-        with self._transaction(write=True):
-            self._create_tables(_TABLES)
+    def _connect(self) -> sqlite3.Connection:
+        self._opened, self._seen = self._file_state(), None
+        try:
+            connection = self._open("mode=ro" if self._is_read_only else "mode=rw")
+        except sqlite3.OperationalError as error:
+            # A file in the mode of a write-ahead log, in a folder where none can be made.
+            codes = sqlite3.SQLITE_READONLY_DIRECTORY, sqlite3.SQLITE_CANTOPEN
+            if error.sqlite_errorcode not in codes or os.path.exists(f"{self._path}-wal"):
+                raise
+            self._opened = ()  # SQLite will not look for changes, so each call connects again
+            return self._open("immutable=1")
+        if connection.execute("PRAGMA journal_mode").fetchall() == [("wal",)]:
+            with self._without_waiting(connection):  # or else at a later connection
+                connection.execute("PRAGMA journal_mode = DELETE").fetchall()
+        return connection
+
+    @contextmanager
+    def _without_waiting(self, connection: sqlite3.Connection) -> Iterator[None]:
+        """Do upkeep that can be skipped if the file is busy or read-only."""
+        connection.execute("PRAGMA busy_timeout = 100")
+        try:
+            with suppress(sqlite3.OperationalError, PermissionError):
+                yield
+        finally:
+            with suppress(sqlite3.ProgrammingError):  # a failed transaction closes it
+                connection.execute(f"PRAGMA busy_timeout = {1000 * WAIT_SECONDS}")
+
+    def _execute(self, statement: str, parameters: Sequence[Any] = ()) -> Any:
+        # SQLite would not notice that another file has taken this one's place or contents.
+        is_idle = self._connection is not None and not self._connection.in_transaction
+        if is_idle and self._opened != self._file_state():
+            self._disconnect()
+        try:
+            return super()._execute(statement, parameters)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY:
+                raise
+            raise PermissionError(
+                f"Cannot write a gallery to {self._path}: the file or its folder is read-only, or "
+                "the URL ends in ?mode=ro."
+            ) from error
+
+    def _upgrade(self) -> None:
+        self._execute("DROP TABLE {}_removals")
+        self._create_tables(_TABLES)
 
     def _insert(self, rows: Rows, before: Header, after: Header) -> None:
+        self._execute(_LOG_ENTRY)
         statement = (
             f"INSERT INTO metriclearn_rows ({ROW_COLUMNS}, id_digest) VALUES (?, ?, ?, ?, ?)"
         )
         self._connection.executemany(statement, encode_rows(rows, before.n_added))
+        if self._ahead is not None:
+            # The copy and the graph hold these rows already, unless another change came between.
+            if self._entry is not None and self._log() == [self._entry, self._last_entry()]:
+                self._copied, self._id_map, self._entry = after, self._ahead, self._last_entry()
+                self._write_graph(at_least=after.size // 10)
+            else:
+                self._forget()
 
-    def _removed(self, keys: list[int], before: Header) -> None:
-        numbered = enumerate(keys, before.n_added - before.size)
-        self._connection.executemany("INSERT INTO metriclearn_removals VALUES (?, ?)", numbered)
+    def add(self, rows: Rows, fingerprint: str) -> None:
+        if self._graph is None or len(rows.ids) < BULK_ROWS:
+            return super().add(rows, fingerprint)
+        # The graph is built first, so that an interruption stores nothing and no writer waits.
+        with self._lock:
+            with self._transaction(write=True):
+                self._write_header(self._header_to_change())  # which fails early, and upgrades
+            before = self._catch_up()
+            keys = np.arange(before.n_added, self.header_after(before, rows, fingerprint).n_added)
+            try:
+                self._ahead = self._id_map.plus(rows, keys)
+                self._graph.follow(self._ahead)
+                super().add(rows, fingerprint)
+            except BaseException:
+                self._forget()
+                raise
+            finally:
+                self._ahead = None
 
-    def _without_waiting(self, action: Any) -> None:
-        """Do upkeep that can be skipped if the file is busy or read-only."""
+    def _forget(self) -> None:
+        self._copied, self._id_map = Header(), IdMap()
+        self._entry = self._seen = self._ahead = None
+        if self._graph:
+            self._graph.clear()
+
+    def _last_entry(self) -> tuple[Any, ...] | None:
+        last = "SELECT * FROM {}_changes ORDER BY number DESC LIMIT 1"
+        return self._execute(last).fetchall()[0] if self._layout > 1 else None
+
+    def _log(self) -> list[tuple[Any, ...]]:
+        """Return the log from the copy's entry on, or nothing if the file does not have that."""
+        if self._entry is None or self._layout == 1:
+            return []
+        later = "SELECT * FROM {}_changes WHERE number >= ? ORDER BY number"
+        entries = self._execute(later, self._entry[:1]).fetchall()
+        return entries if entries[:1] == [self._entry] else []
+
+    def _version(self) -> tuple[Any, ...]:
+        """Return a value that every commit changes, for as long as the connection lasts."""
+        return self._execute("PRAGMA data_version").fetchall(), self._connection.total_changes
+
+    def _read_changes(self) -> None:
+        """Apply the file's changes to the copy in memory, within a transaction."""
+        header = self._read_header()
+        if (version := self._version()) == self._seen:
+            return
         try:
-            self._execute("PRAGMA busy_timeout = 0")
-            with suppress(sqlite3.OperationalError):
-                action()
-        finally:
-            self._execute(f"PRAGMA busy_timeout = {1000 * WAIT_SECONDS}")
-
-    def add(self, rows: Rows, fingerprint: str) -> Header:
-        with self._lock:
-            header = super().add(rows, fingerprint)
-            if self._graph and len(rows.ids) >= BULK_ROWS:
-                self._catch_up()
-        return header
-
-    def remove(self, ids: Array) -> None:
-        with self._lock:
-            super().remove(ids)
-            # The write-ahead log would otherwise keep the erased rows until it is overwritten.
-            self._without_waiting(
-                lambda: self._execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            )
+            if not (log := self._log()):
+                self._forget()
+            removed = [key for *_, key in log[1:] if key is not None and key < self._copied.n_added]
+            id_map = self._id_map.without(np.array(removed, np.int64)) if removed else self._id_map
+            for rows, keys in self._blocks_from(self._copied.n_added, header.width):
+                id_map = id_map.plus(rows, keys)
+            self._copied, self._id_map = header, id_map
+            self._entry, self._seen = self._last_entry(), version
+            if self._graph and self._graph.is_empty and id_map.size:
+                self._load_graph(self._graph)
+        except BaseException:
+            self._forget()
+            raise
 
     def _catch_up(self) -> Header:
-        """Apply the file's changes to the copy in memory, and to the graph."""
-        if self._read_header() is not self._copied:
+        if self._version() != self._seen:
             with self._transaction():
-                header, copied = self._read_header(), self._copied
-                log = "SELECT key FROM {}_removals WHERE number >= ? AND key < ?"
-                removed = self._execute(log, [copied.n_added - copied.size, copied.n_added])
-                id_map = self._id_map.without(np.array([key for (key,) in removed], np.int64))
-                # An interruption must not leave rows that the header does not account for.
-                self._copied, self._id_map = Header(), IdMap()
-                for rows, keys in self._blocks_from(copied.n_added, header.width):
-                    id_map = id_map.plus(rows, keys)
-                self._copied, self._id_map = header, id_map
-                if self._graph and self._graph.is_empty and id_map.size:
-                    self._load_graph(self._graph)
+                self._read_changes()
             if self._graph:
                 self._graph.follow(self._id_map)
-                self._save_graph(at_least=header.size // 10)
+                self._save_graph(at_least=self._copied.size // 10)
         return self._copied
 
     def _load_graph(self, graph: Graph) -> None:
@@ -141,23 +244,23 @@ class SqliteStore(SqlStore):
             with np.load(io.BytesIO(content), allow_pickle=False) as links:
                 graph.restore(links, self._id_map)
 
-    def _save_graph(self, at_least: int = 0) -> None:
+    def _write_graph(self, at_least: int) -> None:
         """Keep the graph's links in the file, so that the next process need not build it."""
-        graph = self._graph
-        if graph is None or graph.n_unsaved < max(BULK_ROWS, at_least):
-            return
+        if self._graph and self._graph.n_unsaved >= max(BULK_ROWS, at_least):
+            np.savez(buffer := io.BytesIO(), **self._graph.links())  # type: ignore[arg-type]
+            content = buffer.getbuffer()
+            self._execute("DELETE FROM {}_graph")
+            for start in range(0, len(content), _CHUNK_BYTES):
+                chunk = content[start : start + _CHUNK_BYTES]
+                self._execute("INSERT INTO {}_graph VALUES (?, ?)", [start, chunk])
+            self._graph.n_unsaved = 0
 
-        def write() -> None:
-            with self._transaction(write=True):
-                np.savez(buffer := io.BytesIO(), **graph.links())  # type: ignore[arg-type]
-                content = buffer.getbuffer()
-                self._execute("DELETE FROM {}_graph")
-                for start in range(0, len(content), _CHUNK_BYTES):
-                    chunk = content[start : start + _CHUNK_BYTES]
-                    self._execute("INSERT INTO {}_graph VALUES (?, ?)", [start, chunk])
-            graph.n_unsaved = 0
-
-        self._without_waiting(write)
+    def _save_graph(self, at_least: int = 0) -> None:
+        if self._graph and self._graph.n_unsaved >= max(BULK_ROWS, at_least):
+            self._version()  # which connects
+            with self._without_waiting(self._connection), self._transaction(write=True):
+                self._read_changes()  # which drops the graph of a file that has been replaced
+                self._write_graph(at_least)
 
     def search(self, query: Query) -> Neighbors:
         with self._lock:
@@ -168,6 +271,6 @@ class SqliteStore(SqlStore):
         return id_map.search(query.embeddings, query.k, query.where, query.n_jobs)
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock, suppress(FileNotFoundError):
             self._save_graph()
-            super().close()
+        super().close()
