@@ -160,7 +160,7 @@ class MetricPredictor(MetricLearner):
                 f"{MOST_ENCODED_ENTRIES:,} numbers or 16,384 features. Drop columns, or pass "
                 "encoder=TableEncoder(n_bins=..., max_categories=...) with smaller values."
             )
-        return self.encoder_._encode(X, np.float32)
+        return self.encoder_._encode(X, np.float32)[0]
 
     def _keep(self, selection: Selection, weights: Array) -> None:
         self.learner_, self._points = selection.learner, selection.points
@@ -182,7 +182,7 @@ class MetricPredictor(MetricLearner):
 
     def _encode(self, X: SamplesLike) -> Array:
         check_is_fitted(self, "learner_")
-        return self.encoder_._encode(X, np.float32, type(self).__name__)
+        return self.encoder_._encode(X, np.float32, type(self).__name__)[0]
 
     def _embed(self, X: SamplesLike) -> Array:
         rows = self._encode(X)

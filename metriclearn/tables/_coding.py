@@ -93,6 +93,12 @@ class NumberCode:
         parts += [_waves(values, cycle) for cycle in self.cycles]
         return np.hstack([*parts, is_gap[:, None]] if self.marks_gaps else parts)
 
+    def locate(self, values: Array) -> Array:
+        """Map the training range onto 0 to 1. Unlike the ramps, this does not level off."""
+        low, high = self.knots[[0, -1]] / 2
+        with np.errstate(over="ignore"):
+            return np.clip((values / 2 - low) / (high - low), -1e6, 1e6)
+
     def suffixes(self) -> list[str]:
         ramps = [f"ramp {number}" for number in range(1, self.n_ramps + 1)]
         waves = [
@@ -111,13 +117,17 @@ class CategoryCode:
     levels: Array
 
     @classmethod
-    def learn(cls, values: Array, weights: Array, max_categories: int) -> Self:
+    def learn(
+        cls, values: Array, weights: Array, max_categories: int, groups: Array | None
+    ) -> Self:
         places, levels = pd.factorize(values, sort=True)
         counts, totals = np.bincount(places), np.bincount(places, weights)
         # A level that occurs once makes no two training rows alike.
         is_useful = (counts > 1) & (len(levels) > 1)
         if len(levels) <= 10:
             is_useful |= len(levels) > 1 and counts.max() > 1
+        if groups is not None:  # a group that is held out must look as a new one would
+            is_useful &= pd.Series(groups).groupby(places).nunique().to_numpy() > 1
         commonest = np.argsort(-totals * is_useful, kind="stable")[:max_categories]
         return cls(np.array(levels[np.sort(commonest[is_useful[commonest]])], dtype=object))
 

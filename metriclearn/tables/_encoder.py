@@ -111,6 +111,10 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self
             The fitted encoder.
         """
+        return self._fit(X, sample_weight, None)
+
+    def _fit(self, X: SamplesLike, sample_weight: ArrayLike | None, groups: Array | None) -> Self:
+        """Fit. With ``groups``, a level gets a feature only if several groups have it."""
         with unchanged_on_error(self):
             check_count("n_bins", self.n_bins, allow_none=True)
             check_count("max_categories", self.max_categories)
@@ -123,13 +127,13 @@ class TableEncoder(TransformerMixin, BaseEstimator):
                 frame if has_labels(X) else X, rows=used, kinds=self.kinds, **self._format_options()
             )
             validate_data(self, frame, skip_check_array=True)
-            self._learn(readings, weights[used])
+            self._learn(readings, weights[used], None if groups is None else groups[used])
         return self
 
     def _format_options(self) -> dict[str, Any]:
         return {"decimal": self.decimal, "dayfirst": self.dayfirst, "yearfirst": self.yearfirst}
 
-    def _learn(self, readings: list[Array], weights: Array) -> None:
+    def _learn(self, readings: list[Array], weights: Array, groups: Array | None) -> None:
         kinds = self.format_.kinds
         n_numeric = sum(kind in ("number", "date") for kind in kinds.values())
         affordable = min(MOST_RAMPS, MOST_RAMP_ENTRIES // len(weights)) // max(n_numeric, 1)
@@ -143,7 +147,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
                 code = NumberCode.learn(values, weights, self.n_bins_, kind == "date")
                 kind = kind if code.suffixes() else "constant"
             elif kind in ("category", "boolean"):
-                code = CategoryCode.learn(values, weights, self.max_categories)
+                code = CategoryCode.learn(values, weights, self.max_categories, groups)
                 kind = kind if len(set(values)) > 1 else "constant"
             self._codes.append(code)
             self.kinds_[name] = kind
@@ -168,12 +172,16 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         ndarray of shape (n_samples, n_features_out)
             Finite numbers.
         """
-        return self._encode(X, np.float64)
+        return self._encode(X, np.float64)[0]
 
-    def _encode(self, X: SamplesLike, dtype: DTypeLike, owner: str = "TableEncoder") -> Array:
+    def _encode(
+        self, X: SamplesLike, dtype: DTypeLike, owner: str = "TableEncoder"
+    ) -> tuple[Array, Array]:
+        """Return the features, and each column's ``NumberCode.locate``, or NaN if it has none."""
         check_is_fitted(self, "kinds_")
         columns = list(self.format_.align(X, owner).items())
         encoded = np.empty((len(columns[0][1]), len(self.source_columns_)), dtype)
+        locations = np.full((len(encoded), len(columns)), np.nan, np.float32)
         for place, start, width in zip(
             *np.unique(self.source_columns_, return_index=True, return_counts=True), strict=True
         ):
@@ -182,7 +190,9 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             encoded[:, start : start + width] = code.features(values)
             if isinstance(code, CategoryCode):
                 _warn_if_all_unseen(name, values, code.levels)
-        return encoded
+            elif isinstance(code, NumberCode) and code.n_ramps:
+                locations[:, place] = code.locate(values)
+        return encoded, locations
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Name each output feature after its column.
