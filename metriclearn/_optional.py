@@ -1,7 +1,14 @@
 """This module imports the optional dependencies."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
+from typing import Any
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Test for a class of an optional module, without importing it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,9 +1,12 @@
 """These decorators compile every loop with the same Numba options."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 from numba import njit
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,12 +19,28 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
+# A cache folder can fill up, vanish or turn read-only at any time, and its files can be cut short.
+_CACHE_FAULTS = (OSError, EOFError, UnpicklingError)
+
+
+class _OptionalCache(FunctionCache):
+    """This cache only saves time. Where Numba's own would raise, the kernel is compiled."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(*_CACHE_FAULTS):
+            return super().load_overload(*arguments)
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(*_CACHE_FAULTS):
+            super().save_overload(*arguments)
+
+
 def kernel(function: Function) -> Function:
     """Compile on first call, release the GIL, and cache on disk where that is possible."""
-    try:
-        return cast(Function, njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # no cache folder is writable
-        return cast(Function, njit(**_OPTIONS)(function))
+    compiled = njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # no cache folder is writable
+        compiled._cache = _OptionalCache(function)
+    return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:

@@ -32,9 +32,8 @@ def quadratic_coefficients(vectors: Array) -> Array:
 def solve(problem: Any) -> None:
     import cvxpy as cp
 
-    with warnings.catch_warnings():
-        # The caller certifies the answer, and warns if it falls short.
-        warnings.filterwarnings("ignore", "Solution may be inaccurate")
+    # cvxpy warns of an inaccurate status. The caller certifies the answer, and warns if need be.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         try:
             # At the default step fraction of 0.99, Clarabel stalls on the log-det cones.
             problem.solve(cp.CLARABEL, accept_unknown=True, max_threads=1, max_step_fraction=0.8)

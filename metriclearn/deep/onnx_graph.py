@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
 from metriclearn._images import channels_first
+from metriclearn._typing import Array
 from metriclearn.deep._backbones import ProcessingReader
 from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
@@ -18,6 +20,8 @@ from metriclearn.deep._readers.signals import SignalReader
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._sentence_models import SentenceModel
 from metriclearn.deep._towers import Tower
+
+_TEXTS = ["a", "the card is lost", "How long does a transfer to another bank take?", "12 red pins"]
 
 
 class ExportedTower(NamedTuple):
@@ -27,6 +31,7 @@ class ExportedTower(NamedTuple):
     shape: tuple[Any, ...]
     dtype: str
     tokens: dict[str, int] | None  # for sequences, the number of each token
+    probe: tuple[Any, Array]  # made-up samples, and the same as the whole graph takes them
 
 
 class _Prepared(nn.Module):
@@ -50,6 +55,11 @@ class _OnTokens(nn.Module):
             raise TypeError("This text model takes no padded tokens, so it has no ONNX form.")
         self.settings = {k: value for k, value in features.items() if not torch.is_tensor(value)}
         self.padding = model.tokenizer.pad_token_id
+
+    def tokens(self, texts: list[str]) -> Array:
+        prompt = self.model.prompts.get(self.model.default_prompt_name)
+        features = self.model.preprocess(texts, prompt=prompt)
+        return np.where(features["attention_mask"], features["input_ids"], -1)
 
     def forward(self, tokens: Tensor) -> Tensor:
         present = tokens >= 0
@@ -77,37 +87,65 @@ def _image_preparation(reader: ImageReader, shape: tuple[int, ...]) -> Callable[
     return prepare
 
 
+def _around_means(reader: TableReader | SignalReader, shape: tuple[int, ...]) -> Array:
+    noise = np.random.default_rng(0).normal(size=shape)
+    return reader.means + noise / np.where(reader.scales, reader.scales, np.inf)
+
+
+def _levels(shape: tuple[int, ...]) -> Array:
+    """Make up samples from 0 to 1, which run from bright to dark so that they embed apart."""
+    generator = np.random.default_rng(0)
+    return np.stack([generator.random(shape) ** power for power in np.geomspace(0.2, 5, 8)])
+
+
 def export_tower(tower: Tower, shape: tuple[int, ...] | None, opset: int) -> ExportedTower:
     """Export a tower for batches of any size. Rows and signals must come standardised."""
     reader, dtype, tokens = tower.reader, "float32", None
     prepare: Callable[[Tensor], Any] = nn.Identity()
-    encoder = copy.deepcopy(tower.encoder)
+    samples: Any
+    inputs = None
+    encoder = copy.deepcopy(tower.encoder).cpu()
     text_model = getattr(encoder.body, "model", None)
     shape = tuple(shape or (tower.summary.shape if tower.summary else ()))
     free_axes = {0: torch.export.Dim.DYNAMIC}
     match reader:
         case TableReader():
             shape = reader.means.shape
+            samples = _around_means(reader, (64, *shape))
         case SignalReader():
             prepare = partial(torch.reshape, shape=(-1, shape[0], len(reader.means)))
+            samples = _around_means(reader, (8, *shape))
         case ImageReader():
             n_channels, *sides = reader.shape
             shape = shape or (*sides, *[n_channels] * (n_channels > 1))
             prepare = _image_preparation(reader, shape)
+            samples = reader.black + (reader.white - reader.black) * _levels(shape)
         case ProcessingReader():
-            shape = reader.output_shape()
+            samples = list(map(Image.fromarray, (255 * _levels((32, 32, 3))).astype(np.uint8)))
+            inputs = reader.open(samples).take(np.arange(len(samples))).numpy()
+            shape = inputs.shape[1:]
         case SequenceReader():
             if "" in reader.tokens:
                 raise ValueError('The graph pads with "", so fit the model without that token.')
             tokens = {"": 0} | {token: n for n, token in enumerate(reader.tokens, start=2)}
+            draw = np.random.default_rng(0).choice
+            samples = [draw([*reader.tokens, "unseen token"], n).tolist() for n in range(1, 40, 5)]
+            inputs = np.array([row + [""] * (len(samples[-1]) - len(row)) for row in samples])
             shape, dtype, free_axes[1] = (7,), "int64", torch.export.Dim.DYNAMIC
         case PassthroughReader() if isinstance(text_model, SentenceModel):
             encoder.body = _OnTokens(text_model)
+            samples, inputs = _TEXTS, encoder.body.tokens(_TEXTS)
             shape, dtype, free_axes[1] = (7,), "int64", torch.export.Dim.DYNAMIC
         case PassthroughReader(dtype="float32" | "int64"):
             dtype = reader.dtype
             if not shape:
                 raise ValueError("The shape of the module's input is not recorded. Pass example.")
+            samples = _levels(shape) * max((tower.summary and tower.summary.magnitudes) or [1])
+            if dtype == "int64":
+                tables = [
+                    m for m in encoder.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+                ]
+                samples = (_levels(shape) * min(m.num_embeddings for m in tables)).astype(np.int64)
         case _:
             raise TypeError(
                 "This network has no ONNX form, because Python code splits its strings. For text, "
@@ -126,6 +164,6 @@ def export_tower(tower: Tower, shape: tuple[int, ...] | None, opset: int) -> Exp
         )
     except torch.onnx.OnnxExporterError as error:
         raise TypeError("torch cannot export this network for batches of any size.") from error
-    return ExportedTower(
-        program.model_proto, ("length",) if 1 in free_axes else shape, dtype, tokens
-    )
+    shape = ("length",) if 1 in free_axes else shape
+    probe = samples, samples if inputs is None else inputs
+    return ExportedTower(program.model_proto, shape, dtype, tokens, probe)

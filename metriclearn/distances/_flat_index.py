@@ -8,6 +8,7 @@ from metriclearn._kernels.search import LANES, nearest_within
 from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
+from metriclearn.distances._rounding import RoundingBound
 
 TILE_WIDTH = 256
 
@@ -47,7 +48,7 @@ class FlatIndex:
         leading = references[:, :n_leading]
         n_rows, self._n_leading = leading.shape
         self._dtype = np.dtype(dtype)
-        self._rounding = (self._n_leading + 8) * float(np.finfo(self._dtype).eps)
+        self._bound = RoundingBound(self._n_leading, dtype)
         self._centre = leading[:: max(1, n_rows // 256)].mean(axis=0, dtype=np.float64)
         spread = max(leading.max() - self._centre.min(), self._centre.max() - leading.min())
         self._scale = 1 / max(float(spread), 1e-150)
@@ -59,21 +60,20 @@ class FlatIndex:
         for group in row_blocks(n_tiles, 8):
             rows = np.zeros(((group.stop - group.start) * width, self._n_leading + 1), self._dtype)
             members = leading[group.start * width : group.stop * width]
-            points, half_norms = self._standardise(members)
+            half_norms = self._bound.half_norms(points := self._standardise(members))
             rows[: len(points), :-1] = points
             rows[: len(points), -1] = -half_norms
             self._tiles[group] = rows.reshape(-1, width, rows.shape[1]).transpose(0, 2, 1)
             self._total_half_norm += float(half_norms.sum())
 
-    def _standardise(self, rows: Array) -> tuple[Array, Array]:
+    def _standardise(self, rows: Array) -> Array:
         points = rows - self._centre
         points *= self._scale
-        half_norms = squared_norms(points) * (0.5 - self._rounding)
-        return points, half_norms
+        return points
 
     def resolves(self, squared_radius: float) -> bool:
         """Tell whether the bound stays useful at this radius, despite rounding errors."""
-        error = 4 * self._rounding * self._total_half_norm / len(self.references)
+        error = 4 * self._bound.relative_error * self._total_half_norm / len(self.references)
         return error <= 0.2 * squared_radius * self._scale**2
 
     def query_block(self, capacity: int) -> int:
@@ -92,13 +92,7 @@ class FlatIndex:
 
         ``skipped`` gives each query a range of references to leave out. Ties go to the lower index.
         """
-        n_queries = len(queries)
-        points, half_norms = self._standardise(queries[:, : self._n_leading])
-        # A query too far away for the product's precision is measured against everything.
-        distant = half_norms > 1e30
-        points[distant], half_norms[distant] = 0.0, -np.inf
-        probes = np.ones((n_queries, self._n_leading + 1), self._dtype)
-        probes[:, :-1] = points
+        probes, half_norms = self._bound.probes(self._standardise(queries[:, : self._n_leading]))
         matches = Matches.empty(radii, capacity)
         nearest_within(
             read_only(queries),
@@ -107,10 +101,10 @@ class FlatIndex:
             probes,
             self._tiles,
             False,
-            half_norms - 64 * float(np.finfo(self._dtype).tiny),
-            (0.5 + self._rounding) * self._scale**2,
+            half_norms,
+            self._bound.half_scale * self._scale**2,
             np.ascontiguousarray(skipped, dtype=np.int64),
-            np.empty((n_queries, self._tiles.shape[2]), self._dtype),
+            np.empty((len(queries), self._tiles.shape[2]), self._dtype),
             *matches,
         )
         return matches

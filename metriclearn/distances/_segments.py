@@ -6,22 +6,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from metriclearn._kernels.search import nearest_within
-from metriclearn._linalg import BLOCK_ENTRIES, squared_norms
+from metriclearn._linalg import BLOCK_ENTRIES
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array
 from metriclearn.distances._flat_index import TILE_WIDTH, Matches, read_only
 from metriclearn.distances._neighbors import nearest_first
+from metriclearn.distances._rounding import RoundingBound
 
 _SEGMENT_ENTRIES = 2**21
-
-
-def _rounding(rows: Array, dtype: np.dtype) -> float:
-    return (rows.shape[1] + 8) * float(np.finfo(dtype).eps)
-
-
-def _half_norms(rows: Array, dtype: np.dtype) -> Array:
-    """Return ‖row‖² / 2 less the worst rounding error, so that it gives a valid lower bound."""
-    return squared_norms(rows.astype(np.float64)) * (0.5 - _rounding(rows, dtype))
 
 
 class Segment(NamedTuple):
@@ -60,7 +52,8 @@ class Segment(NamedTuple):
 
     def extended(self, rows: Array) -> "Segment":
         added = self.space[self.size : self.size + len(rows)]
-        added[:, :-1], added[:, -1] = rows, -_half_norms(rows, self.space.dtype)
+        bound = RoundingBound(rows.shape[1], self.space.dtype)
+        added[:, :-1], added[:, -1] = rows, -bound.half_norms(rows)
         return Segment(self.space, self.size + len(rows))
 
 
@@ -68,12 +61,8 @@ def _search_group(
     segments: Sequence[Segment], first: int, queries: Array, k: int, skipped: Array
 ) -> Matches:
     (n_queries, n_columns), dtype = queries.shape, segments[0].space.dtype
-    half_norms = _half_norms(queries, dtype) - 64 * float(np.finfo(dtype).tiny)
-    # A query too far away for the rows' dtype is measured against every row.
-    is_distant = half_norms > float(np.finfo(dtype).max) / 32
-    half_norms[is_distant] = -np.inf
-    probes = np.ones((n_queries, n_columns + 1), dtype)
-    probes[:, :-1] = np.where(is_distant[:, None], 0, queries)
+    bound = RoundingBound(n_columns, dtype)
+    probes, half_norms = bound.probes(queries)
     matches = Matches.empty(np.full(n_queries, np.inf), k)
     matches.distances[:] = np.inf
     scores = np.empty((n_queries, TILE_WIDTH), dtype)
@@ -87,7 +76,7 @@ def _search_group(
             tiles,
             True,
             half_norms,
-            0.5 + _rounding(queries, dtype),
+            bound.half_scale,
             skipped - first,
             scores,
             *matches,

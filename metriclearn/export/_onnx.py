@@ -1,6 +1,5 @@
-"""This module holds the public function, which checks a graph before it writes it."""
+"""This module holds the public function, which writes only a graph that it has checked."""
 
-import json
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,24 +7,8 @@ from typing import Any
 import numpy as np
 
 from metriclearn._files import replacing
-from metriclearn._linalg import dense
 from metriclearn._optional import require
-from metriclearn._typing import Array
-from metriclearn._validation import check_complete, check_option
-
-# The largest error that a check allows, as a share of the spread of the embeddings.
-TOLERANCE = 1e-3
-
-
-def _check_agreement(found: Array, expected: Array) -> None:
-    if found.shape != expected.shape:
-        raise ValueError(f"The graph gives the shape {found.shape}, not {expected.shape}.")
-    error = np.abs(found - expected).max()
-    if not error <= TOLERANCE * (np.ptp(expected, axis=0).max() or np.abs(expected).max()):
-        raise ValueError(
-            f"On the example, the graph differs from the model by up to {error:.3g}, so nothing "
-            "was written. Try dtype='float64', or export the steps one by one to find the cause."
-        )
+from metriclearn._validation import check_option
 
 
 def export_onnx(
@@ -34,12 +17,15 @@ def export_onnx(
     *,
     example: Any = None,
     domain: str | None = None,
-    dtype: Any = "float32",
+    dtype: Any = "auto",
 ) -> None:
     """Write a model's ``transform`` as an ONNX file, which runs without Python.
 
     The graph has one input, "X", and one output, "embeddings", for a batch of any size. It needs
     the extra ``onnx``. See :doc:`/onnx` for the input that each model takes.
+
+    The file is written only if onnxruntime agrees with the model on made-up samples like those of
+    the fit, to a thousandth of the embeddings' spread.
 
     Parameters
     ----------
@@ -49,20 +35,21 @@ def export_onnx(
     path : str or path
         The file to write or replace. An export that fails leaves an earlier file whole.
     example : array-like, optional
-        A few numeric samples. They set the shape of the input, which is otherwise that of the
-        fit, and the file is written only if onnxruntime agrees with the model on them.
+        A few numeric samples, on which the graph is checked too. They set the shape of the input,
+        which is otherwise that of the fit.
     domain : {"a", "b", "queries", "documents"}, optional
         Which side of a ``CrossDomainSiamese`` or a ``RetrievalAdapter`` to export. The default is
         "a" or "queries".
-    dtype : {"float32", "float64"}, default="float32"
-        The type of the input and the output. Columns such as timestamps need "float64".
+    dtype : {"auto", "float32", "float64"}, default="auto"
+        The type of the input and the output. "auto" is float32, unless that fails the check or
+        rounds a column coarsely, as it does timestamps.
 
     Raises
     ------
     TypeError
         If the model, or a step of it, has no ONNX form.
     ValueError
-        If the graph and the model disagree on ``example``.
+        If the graph and the model disagree.
 
     Examples
     --------
@@ -78,26 +65,10 @@ def export_onnx(
     (5, 2)
     """
     require("onnx", "onnx")
-    runtime = require("onnxruntime", "onnx")
-    from metriclearn.export._steps import Converter, reference_output
+    from metriclearn.export._checking import checked_graph
 
-    check_option("dtype", np.dtype(dtype).name, ("float32", "float64"))
-    samples = None if example is None else np.asarray(dense(check_complete(example, "example")))
-    if samples is not None and (samples.dtype.kind in "US" or samples.ndim < 2 or not samples.size):
-        raise ValueError("example must be a batch of numeric samples, such as X[:100].")
-    converter = Converter(np.dtype(dtype), domain)
-    graph = converter.convert(model, None if samples is None else samples.shape[1:])
-    if (names := getattr(model, "feature_names_in_", None)) is not None:
-        graph.metadata_props.add(key="feature_names", value=json.dumps(list(names)))
-    if samples is not None:
-        expected = np.asarray(dense(reference_output(model, example, domain)))
-    content = graph.SerializeToString()
-    try:
-        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    except Exception as error:  # the runtime's errors have no base class of their own
-        raise TypeError(f"onnxruntime cannot run a step in {np.dtype(dtype)}: {error}") from error
-    if samples is not None:
-        (found,) = session.run(None, {"X": samples.astype(converter.input_type)})
-        _check_agreement(found, expected)
+    dtype = dtype if isinstance(dtype, str) and dtype == "auto" else np.dtype(dtype).name
+    check_option("dtype", dtype, ("auto", "float32", "float64"))
+    content = checked_graph(model, example, domain, dtype)
     with replacing(Path(path)) as file:
         file.write(content)

@@ -2,10 +2,7 @@
 
 from metriclearn.metrics._corpus import (
     corpus_scores,
-    document_blocks as document_blocks,
-    inner_products as inner_products,
     queries_of as queries_of,
-    query_blocks as query_blocks,
     ranking_scores,
     ranks_of_matches as ranks_of_matches,
     read_embeddings as read_embeddings,

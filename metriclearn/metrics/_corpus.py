@@ -8,26 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from metriclearn._linalg import BLOCK_ENTRIES
-from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
 from metriclearn._validation import check_complete, check_count
+from metriclearn.distances import document_blocks, inner_products, query_blocks
 
-# A block of queries is scored against the whole corpus at once, in at most 512 MB of float32.
-MOST_SCORES = 2**27
-MOST_QUERIES = 128
 # The products of entries within this factor of 1 neither overflow nor vanish in float32.
 WIDEST_SCALE = 1e15
-
-
-def document_blocks(documents: Array) -> list[slice]:
-    """Cut rows into blocks that are cheap to copy or convert."""
-    return row_blocks(len(documents), BLOCK_ENTRIES // documents.shape[1])
-
-
-def query_blocks(n_queries: int, n_documents: int) -> list[slice]:
-    """Cut queries into blocks whose scores against every document fit in memory."""
-    return row_blocks(n_queries, min(MOST_QUERIES, MOST_SCORES // n_documents))
 
 
 def read_embeddings(name: str, embeddings: Any) -> Array:
@@ -104,14 +90,6 @@ def read_matches(
 def queries_of(matches: sparse.csr_array) -> Array:
     """Return the query of each stored match."""
     return np.repeat(np.arange(matches.shape[0]), np.diff(matches.indptr))
-
-
-def inner_products(queries: Array, documents: Array) -> Array:
-    """Return queries @ documents.T in the queries' type, converting the documents by blocks."""
-    scores = np.empty((len(queries), len(documents)), queries.dtype)
-    for block in document_blocks(documents):
-        scores[:, block] = queries @ documents[block].astype(queries.dtype, copy=False).T
-    return scores
 
 
 def _ranks_in_block(scores: Array, matches: sparse.csr_array) -> Iterator[Any]:

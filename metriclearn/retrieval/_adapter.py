@@ -13,7 +13,6 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from metriclearn._linalg import content_keys
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_count,
@@ -23,14 +22,16 @@ from metriclearn._validation import (
     unchanged_on_error,
 )
 from metriclearn.base import estimator_parameters
-from metriclearn.metrics import query_blocks, ranking_scores, read_matches, read_rows
-from metriclearn.retrieval._corpus import Corpus, highest
+from metriclearn.distances import highest_scores
+from metriclearn.metrics import ranking_scores, read_matches, read_rows
+from metriclearn.retrieval._corpus import Corpus
 from metriclearn.retrieval._inputs import (
     check_columns,
     check_n_features,
     column_names,
     encode,
     merge_queries,
+    originals_of,
     read_texts,
     read_vectors,
 )
@@ -110,7 +111,7 @@ class RetrievalAdapter(BaseEstimator):
         False, with a warning, if the held-out queries were still gaining at ``max_iter``.
     documents_ : ndarray of shape (n_documents, n_features)
         The raw embeddings of the corpus, for ``search``. They are a copy, unless they came as a
-        memmap or a read-only array.
+        read-only memmap.
     encoder_ : transformer or None
         The fitted encoder.
     n_features_in_ : int
@@ -244,18 +245,19 @@ class RetrievalAdapter(BaseEstimator):
             else:
                 texts, matches = self._read_texts(queries, documents, pairs, relevance, weights)
                 asked = encode(self.encoder_, "queries", texts)
+            originals = originals_of(list(documents) if texts else self.documents_)
             self.n_features_in_ = self.documents_.shape[1]
             self._check_sizes(asked)
             n_components = self.n_components or self.n_features_in_
             trainer = Trainer(asked, self.documents_, matches, self.side, n_components, generator)
-            validation = Validation(trainer, asked, self.documents_, matches, generator)
+            validation = Validation(trainer, asked, self.documents_, originals, matches, generator)
             setting = self._validate(validation, shifts)
             self.lexical_weight_ = 0.0
             if self._lexical is not None:
                 choice = validation.choose_lexical_weight(setting, self._lexical, texts, weights)
                 self.lexical_weight_, self.validation_scores_["search"] = choice
                 self._lexical = self._lexical if self.lexical_weight_ else None
-            self._refit(trainer, setting, asked, matches)
+            self._refit(trainer, setting, asked, originals, matches)
         if not self.converged_:
             warnings.warn(
                 f"RetrievalAdapter was still improving at max_iter={self.max_iter}. Raise it.",
@@ -276,9 +278,9 @@ class RetrievalAdapter(BaseEstimator):
         """Store the corpus, and return the distinct matched queries with their matches."""
         asked, corpus = read_vectors("queries", queries), read_vectors("documents", documents)
         matches = read_matches(pairs, relevance, len(asked), len(corpus))
-        rows, matches = merge_queries(content_keys(asked), matches)
+        rows, matches = merge_queries(originals_of(asked), matches)
         self.encoder_ = None
-        is_shared = isinstance(documents, np.memmap) or not corpus.flags.writeable
+        is_shared = isinstance(documents, np.memmap) and documents.mode == "r"
         self.documents_ = corpus if is_shared else corpus.copy()
         return asked[rows].astype(np.float32), matches
 
@@ -293,7 +295,7 @@ class RetrievalAdapter(BaseEstimator):
         """Store the encoded corpus, and return the distinct matched queries with their matches."""
         asked, corpus = read_texts("queries", queries), read_texts("documents", documents)
         matches = read_matches(pairs, relevance, len(asked), len(corpus))
-        rows, matches = merge_queries(np.array(asked, dtype=object), matches)
+        rows, matches = merge_queries(originals_of(asked), matches)
         asked = [asked[row] for row in rows]
         if any(weights):
             self._lexical = LexicalIndex.build(corpus, asked)
@@ -327,7 +329,12 @@ class RetrievalAdapter(BaseEstimator):
         return setting
 
     def _refit(
-        self, trainer: Trainer, setting: Setting | None, queries: Array, matches: sparse.csr_array
+        self,
+        trainer: Trainer,
+        setting: Setting | None,
+        queries: Array,
+        originals: Array,
+        matches: sparse.csr_array,
     ) -> None:
         self.n_iter_, self.alpha_, self.shift_ = setting or Setting()
         maps = Maps()
@@ -335,7 +342,9 @@ class RetrievalAdapter(BaseEstimator):
             weights = next(islice(trainer.descend(np.arange(len(queries))), self.n_iter_, None))
             maps = trainer.maps(weights, self.alpha_)
         self.query_components_, self.document_components_ = maps
-        shifts = Shifts.toward_queries(project(queries, maps.query), matches, self.shift_)
+        shifts = Shifts.toward_queries(
+            project(queries, maps.query), matches, originals, self.shift_
+        )
         self.shifted_rows_, self.shift_vectors_ = shifts
         self._corpus = Corpus(self.documents_, maps.document, shifts)
 
@@ -376,8 +385,9 @@ class RetrievalAdapter(BaseEstimator):
         D : array-like of shape (n_documents, n_features), or list of str
             Documents of the kind that ``fit`` was given.
         rows : array-like of shape (n_documents,), optional
-            Each document's row in the fitted corpus, which gives it its shift, or -1 for a new
-            document. By default all count as new.
+            Each document's row in the fitted corpus, which gives it its shift, or -1 for no shift.
+            By default a fitted document is recognised by its embedding, so this is needed only
+            for one that has been edited.
 
         Returns
         -------
@@ -385,21 +395,17 @@ class RetrievalAdapter(BaseEstimator):
             Unit vectors in float32, or the raw embeddings if the map is the identity, as it
             always is with ``side="query"``.
         """
-        mapped = project(self._embed("documents", D)[0], self.document_components_)
-        if rows is not None:
-            places = read_rows("rows", rows, len(self.documents_), lowest=-1)
-            if places.shape != (len(mapped),):
-                raise ValueError(
-                    f"rows must give a row for each of {len(mapped)} documents, "
-                    f"but its shape is {places.shape}."
-                )
-            Shifts(self.shifted_rows_, self.shift_vectors_).apply(mapped, places)
-        elif self.shift_ and len(mapped) == len(self.documents_):
-            warnings.warn(
-                "The fit moved some documents toward their queries, and without rows none is "
-                "moved. If D is the fitted corpus, pass rows=range(len(D)).",
-                stacklevel=2,
+        embeddings = self._embed("documents", D)[0]
+        if rows is None:
+            rows = self._corpus.moved_rows_of(embeddings)
+        places = read_rows("rows", rows, len(self.documents_), lowest=-1)
+        if places.shape != (len(embeddings),):
+            raise ValueError(
+                f"rows must give a row for each of {len(embeddings)} documents, "
+                f"but its shape is {places.shape}."
             )
+        mapped = project(embeddings, self.document_components_)
+        Shifts(self.shifted_rows_, self.shift_vectors_).apply(mapped, places)
         return mapped
 
     def search(self, queries: SamplesLike, k: int = 10) -> tuple[Array, Array]:
@@ -424,11 +430,11 @@ class RetrievalAdapter(BaseEstimator):
         """
         check_count("k", k)
         embeddings, texts = self._embed("queries", queries)
-        asked, k = project(embeddings, self.query_components_), min(k, len(self.documents_))
-        rows, best = np.empty((len(asked), k), np.intp), np.empty((len(asked), k), np.float32)
-        for block in query_blocks(len(asked), len(self.documents_)):
-            rows[block], best[block] = highest(self._scores(asked[block], texts[block]), k)
-        return rows, best
+        self._corpus.check_unchanged()
+        asked, size = project(embeddings, self.query_components_), len(self.documents_)
+        return highest_scores(
+            lambda block: self._scores(asked[block], texts[block]), len(asked), size, min(k, size)
+        )
 
     def _scores(self, queries: Array, texts: list[str]) -> Array:
         if self._lexical is None:

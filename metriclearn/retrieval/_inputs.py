@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from metriclearn._linalg import dense
+from metriclearn._linalg import content_keys, dense
 from metriclearn._typing import Array
+from metriclearn.distances import document_blocks
 from metriclearn.metrics import queries_of, read_embeddings, read_matches
 
 # The fit holds a few dozen square matrices of this side.
@@ -67,6 +68,16 @@ def encode(encoder: Any, name: str, texts: list[str]) -> Array:
     if sparse.issparse(encoded := transform(texts)):
         check_n_features(encoded.shape[1])
     return read_embeddings(f"the encoded {name}", dense(encoded))
+
+
+def originals_of(samples: Array | list[str]) -> Array:
+    """Give each embedding or string a number, which only its copies share."""
+    if isinstance(samples, list):
+        return np.unique(np.array(samples, object), return_inverse=True)[1]
+    keys = np.empty(len(samples))
+    for block in document_blocks(samples):
+        keys[block] = content_keys(samples[block])
+    return keys
 
 
 def merge_queries(keys: Array, matches: sparse.csr_array) -> tuple[Array, sparse.csr_array]:

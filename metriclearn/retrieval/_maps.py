@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from metriclearn._typing import Array
-from metriclearn.metrics import document_blocks
+from metriclearn.distances import document_blocks
 
 
 def lengths(rows: Array) -> Array:
@@ -41,12 +41,20 @@ class Shifts(NamedTuple):
         return cls(np.empty(0, np.intp), np.empty((0, 0), np.float32))
 
     @classmethod
-    def toward_queries(cls, queries: Array, matches: sparse.csr_array, step: float) -> "Shifts":
-        """Point each matched document toward the mean of its mapped queries."""
+    def toward_queries(
+        cls, queries: Array, matches: sparse.csr_array, originals: Array, step: float
+    ) -> "Shifts":
+        """Point each matched document toward the mean of its mapped queries.
+
+        Documents with the same number in ``originals`` are copies, and move together.
+        """
         if step == 0:
             return cls.none()
-        rows = np.unique(matches.indices).astype(np.intp)
-        return cls(rows, step * unit_rows(matches[:, rows].T @ queries))
+        matched, places = np.unique(originals[matches.indices], return_inverse=True)
+        merged = sparse.csr_array((matches.data, places, matches.indptr), copy=True)
+        places = np.searchsorted(matched, originals)
+        rows = np.flatnonzero(matched.take(places, mode="clip") == originals)
+        return cls(rows, step * unit_rows(merged.T @ queries)[places[rows]])
 
     def apply(self, mapped: Array, rows: Array) -> None:
         """Move, in place, the mapped documents that stand at these rows of the corpus."""

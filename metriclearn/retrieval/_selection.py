@@ -10,8 +10,9 @@ import numpy as np
 from scipy import sparse
 
 from metriclearn._typing import Array
-from metriclearn.metrics import query_blocks, ranks_of_matches, scores_by_query
-from metriclearn.retrieval._corpus import Corpus, highest
+from metriclearn.distances import highest_scores, inner_products, query_blocks
+from metriclearn.metrics import ranks_of_matches, scores_by_query
+from metriclearn.retrieval._corpus import Corpus
 from metriclearn.retrieval._lexical import LexicalIndex
 from metriclearn.retrieval._maps import Maps, Shifts, project
 from metriclearn.retrieval._training import Trainer, sample_rows
@@ -82,11 +83,12 @@ class Validation:
         trainer: Trainer,
         queries: Array,
         documents: Array,
+        originals: Array,
         matches: sparse.csr_array,
         generator: np.random.Generator,
     ) -> None:
         self._trainer, self._queries = trainer, queries
-        self._whole = documents, matches
+        self._whole = documents, originals, matches
         order = generator.permutation(len(queries))
         n_parts = max(min(N_FOLDS, len(order)), len(order) // ENOUGH_HELD_OUT)
         parts = np.array_split(order, n_parts)[: -(-ENOUGH_HELD_OUT * n_parts // len(order))]
@@ -94,30 +96,31 @@ class Validation:
         self._pool = self._whole
         if len(documents) > 2 * MOST_COMPARED:
             rows = self._pooled_rows(generator)
-            self._pool = documents[rows], matches[:, rows]
+            self._pool = documents[rows], originals[rows], matches[:, rows]
         self._weights: list[Array] = []
 
     def _pooled_rows(self, generator: np.random.Generator) -> Array:
-        documents, matches = self._whole
+        documents, _, matches = self._whole
         held = np.concatenate([fold.held for fold in self._folds])
-        raw = Corpus(documents, None, Shifts.none())
-        rows = [matches[held].indices, sample_rows(len(documents), MOST_COMPARED, generator)]
-        for block in query_blocks(len(held), len(documents)):
-            rows.append(highest(raw.scores(self._queries[held[block]]), HARD_NEGATIVES)[0].ravel())
-        return np.unique(np.concatenate(rows))
+        hard, _ = highest_scores(
+            lambda block: inner_products(self._queries[held[block]], documents),
+            *(len(held), len(documents), HARD_NEGATIVES),
+        )
+        drawn = sample_rows(len(documents), MOST_COMPARED, generator)
+        return np.unique(np.concatenate([matches[held].indices, drawn, hard.ravel()]))
 
     def _searches(
         self, setting: Setting | None, whole: bool
     ) -> Iterator[tuple[Array, Array, Corpus, sparse.csr_array]]:
         """Yield each fold's held rows, mapped queries, corpus and matches. None is no learning."""
-        documents, matches = self._whole if whole else self._pool
+        documents, originals, matches = self._whole if whole else self._pool
         for (training, held), weights in zip(self._folds, self._weights, strict=True):
             maps, shifts = Maps(), Shifts.none()
             if setting is not None:
                 maps = self._trainer.maps(weights, setting.alpha)
             if setting is not None and setting.shift:
                 known = project(self._queries[training], maps.query)
-                shifts = Shifts.toward_queries(known, matches[training], setting.shift)
+                shifts = Shifts.toward_queries(known, matches[training], originals, setting.shift)
             corpus = Corpus(documents, maps.document, shifts)
             yield held, project(self._queries[held], maps.query), corpus, matches[held]
 
@@ -165,7 +168,7 @@ class Validation:
 
     def shows_gain(self, scores: Array, reference: Array) -> bool:
         """Say whether scores beat a reference, and are no lucky draw among random rankings."""
-        documents, matches = self._whole
+        documents, _, matches = self._whole
         matches = matches[np.concatenate([fold.held for fold in self._folds])]
         discounts = 1 / np.log2(2 + np.arange(min(DEPTH, len(documents))))
         chance = _ndcg(np.ones(matches.nnz), matches) * discounts.sum() / len(documents)

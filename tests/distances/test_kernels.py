@@ -1,7 +1,9 @@
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
-from numba import njit
+from numba import config, njit
 from numpy.testing import assert_allclose
 from scipy import sparse
 
@@ -85,3 +87,21 @@ def test_kernels_compile_where_no_cache_can_be_written():
     namespace = {}
     exec("def double(x): return 2 * x", namespace)  # it has no file, so no cache folder either
     assert _compile.kernel(namespace["double"])(4) == 8
+
+
+def tripled(x):
+    return 3 * x
+
+
+@pytest.mark.parametrize("fault", ["folder is gone", "files are cut short"])
+def test_kernels_run_after_their_cache_has_failed(tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(config, "CACHE_DIR", str(folder := tmp_path / "cache"))
+    first, second, third = (_compile.kernel(tripled) for _ in range(3))
+    assert first(1) == second(1) == 3
+    assert second.stats.cache_hits
+    if fault == "folder is gone":  # which, unlike a change of permissions, also stops root
+        shutil.rmtree(folder)
+        folder.touch()
+    for file in folder.rglob("*.nb?"):
+        file.write_bytes(file.read_bytes()[:30])
+    assert third(2) == 6

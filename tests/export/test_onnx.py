@@ -8,17 +8,22 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from hypothesis import given, strategies as st
 from numpy.testing import assert_allclose
 from sklearn import preprocessing
+from sklearn.base import clone
 from sklearn.cluster import KMeans
 from sklearn.compose import ColumnTransformer
 from sklearn.cross_decomposition import PLSRegression
+from sklearn.datasets import load_breast_cancer
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
+from sklearn.kernel_approximation import Nystroem
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import FeatureUnion, make_pipeline
@@ -45,6 +50,10 @@ def exported(model, path, **options):
     (given,), (_,) = session.get_inputs(), session.get_outputs()
     dtype = {"float": "f4", "double": "f8", "int64": "i8", "string": "O"}[given.type[7:-1]]
     return lambda X: session.run(None, {"X": np.asarray(X, dtype)})[0]
+
+
+def input_type(path):
+    return onnxruntime.InferenceSession(path).get_inputs()[0].type
 
 
 def assert_agree(graph, transform, X, tolerance=1e-5):
@@ -76,13 +85,61 @@ def test_float64_keeps_the_differences_at_any_offset(path, seed, center, offset,
         preprocessing.StandardScaler(),
         preprocessing.RobustScaler(),
         preprocessing.MinMaxScaler(),
+        SimpleImputer(),
+        PCA(svd_solver="full"),
+        ColumnTransformer([("b", preprocessing.StandardScaler(), [1])], remainder="passthrough"),
     ],
 )
-def test_float32_warns_of_timestamps_and_loses_no_more_than_their_rounding(path, first):
-    rows = (X * [1e4, 1, 1, 1] + [1.7e9, 0, 0, 0]).astype(np.float32).astype(float)
-    model = make_pipeline(first, LFDA(center=True)).fit(rows, Y)
-    with pytest.warns(UserWarning, match="Column 0 .* multiples of 128"):
-        assert_agree(exported(model, path), model.transform, rows)
+@pytest.mark.parametrize("deviation", [1e2, 1e7])
+def test_timestamps_are_exact_by_default(path, first, deviation):
+    rows = X * [deviation, 1, 1, 1] + [1.7e9, 0, 0, 0]
+    model = make_pipeline(clone(first) if first else None, LFDA(center=True)).fit(rows, Y)
+    assert_agree(exported(model, path), model.transform, rows, 1e-6)
+    assert input_type(path) == "tensor(double)"
+
+
+def test_a_small_difference_of_two_large_columns_is_exact_by_default(path):
+    start = 3e6 + 1e6 * X[:, 1]
+    rows = np.c_[start, start + X[:, 0]]
+    model = ml.Covariance().fit(rows)
+    assert_agree(exported(model, path), model.transform, rows)
+
+
+@pytest.mark.parametrize("first", [None, preprocessing.StandardScaler(), SimpleImputer(), PCA(9)])
+def test_ordinary_columns_in_mixed_units_stay_in_float32(path, first):
+    rows, labels = load_breast_cancer(return_X_y=True)
+    export_onnx(make_pipeline(first, LFDA()).fit(rows, labels), path)
+    assert input_type(path) == "tensor(float)"
+
+
+@pytest.mark.filterwarnings("ignore:Skipping features")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("gap", [np.nan, -9])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_imputers_with_indicators_and_empty_columns(path, dtype, gap, keeps):
+    rows = np.c_[np.where(X > 2.5, gap, X), np.full(24, gap)]
+    imputer = SimpleImputer(missing_values=gap, add_indicator=True, keep_empty_features=keeps)
+    assert_agree(exported(imputer.fit(rows), path, dtype=dtype), imputer.transform, rows[::-1])
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2", "max"])
+def test_normalizers_take_negative_and_empty_rows(path, norm):
+    model, rows = preprocessing.Normalizer(norm).fit(X), np.vstack([X - 1, np.zeros(4)])
+    assert_agree(exported(model, path), model.transform, rows)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        preprocessing.PowerTransformer("box-cox"),
+        preprocessing.PolynomialFeatures(include_bias=False),
+        preprocessing.KBinsDiscretizer(3, encode="ordinal", strategy="uniform"),
+        SelectKBest(k=2),
+    ],
+)
+def test_the_probe_suits_steps_that_take_only_some_values(path, step):
+    model = make_pipeline(step, LFDA()).fit(X + 3, Y)
+    assert_agree(exported(model, path), model.transform, X + 3, 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler"])
@@ -136,16 +193,17 @@ def test_numbered_categories_are_encoded_in_the_graph(path):
     assert_agree(exported(model, path), model.transform, frame)
 
 
-@pytest.mark.parametrize("side", ["both", "query"])
-def test_both_sides_of_an_adapter(side, path):
+@pytest.mark.parametrize(("side", "shift"), [("both", 0), ("both", 0.5), ("query", 0)])
+def test_both_sides_of_an_adapter(side, shift, path):
     pairs = np.column_stack([np.arange(24)] * 2)
-    model = ml.RetrievalAdapter(side=side, alpha=0.1, shift=0)
+    model = ml.RetrievalAdapter(side=side, alpha=0.1, shift=shift)
     model.fit(X[:, ::-1], X, pairs)
-    rows = np.vstack([X, np.zeros(4)])
+    rows = np.vstack([X, X + 0.1, np.zeros(4)])
     assert np.abs(model.transform_queries(rows) - model.transform_documents(rows)).max() > 0.01
     assert_agree(exported(model, path, example=rows), model.transform_queries, rows)
-    documents = exported(model, path, domain="documents", example=rows)
+    documents = exported(model, path, domain="documents")
     assert_agree(documents, model.transform_documents, rows)
+    assert_allclose(documents(X), model.transform_documents(X, range(24)), atol=1e-5)
 
 
 def test_a_table_network_between_other_steps(path):
@@ -193,18 +251,19 @@ def test_a_table_model_is_refused_but_its_learner_takes_encoded_rows(path):
     assert_allclose(found, model.transform(FRAME), atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:Column 0")
 @pytest.mark.parametrize(
     ("make", "options", "error", "message"),
     [
         (LFDA, {}, NotFittedError, "not fitted"),
         (lambda: Doubled().fit(X, Y), {}, TypeError, "transform of its own"),
+        (lambda: LFDA().fit(X + 1e6, Y), {"dtype": "float32"}, ValueError, "Try dtype='float64'"),
         (
-            lambda: LFDA().fit(X + 1e6, Y),
-            {"example": X + 1e6},
+            lambda: preprocessing.QuantileTransformer(n_quantiles=9).fit(X.clip(0)),
+            {},
             ValueError,
-            "differs from the model",
+            "differs",
         ),
+        (lambda: Nystroem(n_components=4).fit(X), {}, TypeError, "no converter for Nystroem"),
         (lambda: ml.TableEncoder().fit(FRAME), {}, TypeError, "encoded rows"),
         (lambda: ml.FaceEncoder("models"), {}, TypeError, "dlib"),
         (lambda: ml.Pretrained("model"), {}, TypeError, "within a Siamese"),
@@ -212,7 +271,6 @@ def test_a_table_model_is_refused_but_its_learner_takes_encoded_rows(path):
         (lambda: LFDA().fit(X, Y), {"example": X[:, :2]}, ValueError, "features"),
         (lambda: LFDA().fit(X, Y), {"domain": "b"}, ValueError, "domain"),
         (lambda: LFDA().fit(X, Y), {"dtype": "int8"}, ValueError, "dtype"),
-        (lambda: SimpleImputer().fit(X), {"dtype": "float64"}, TypeError, "float64.*Imputer"),
         (lambda: ml.Siamese(**TINY).fit(TEXTS, Y), {}, TypeError, "splits its strings"),
         (lambda: PLSRegression().fit(X, Y), {}, TypeError, "only the predictions"),
         (lambda: TfidfVectorizer().fit(TEXTS), {}, TypeError, "rows of numbers"),
@@ -225,6 +283,16 @@ def test_a_refusal_names_its_cause_and_keeps_the_old_file(path, make, options, e
     with pytest.raises(error, match=message):
         export_onnx(make(), path, **options)
     assert path.read_bytes() == b"old"
+
+
+def test_a_module_whose_graph_differs_is_refused(path):
+    class Fickle(torch.nn.Linear):
+        def forward(self, rows):
+            return super().forward(rows.flip(1) if torch.compiler.is_exporting() else rows)
+
+    model = ml.Siamese(Fickle(4, 4), **TINY).fit(X, Y).set_params(device="meta")
+    with pytest.raises(ValueError, match="differs from the model"):
+        export_onnx(model, path, dtype="float32")
 
 
 def test_signals_in_their_own_units(path):

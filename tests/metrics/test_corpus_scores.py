@@ -6,7 +6,8 @@ import pytrec_eval
 from hypothesis import given, strategies as st
 from numpy.testing import assert_allclose
 
-from metriclearn.metrics import _corpus, corpus_scores, ranking_scores
+from metriclearn.distances import _ranking
+from metriclearn.metrics import corpus_scores, ranking_scores
 
 
 def trec_eval(ranking, pairs, grades, k):
@@ -32,8 +33,8 @@ def test_the_scores_are_those_of_trec_eval(seed, n_documents, k, dtype):
     ranking = np.argsort(-(queries @ documents.T), kind="stable")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_corpus, "MOST_QUERIES", 2)
-        patch.setattr(_corpus, "BLOCK_ENTRIES", 20)
+        patch.setattr(_ranking, "MOST_QUERIES", 2)
+        patch.setattr(_ranking, "BLOCK_ENTRIES", 20)
         found = corpus_scores(queries, documents, pairs, grades, k=k, average=False)
     means = corpus_scores(queries, documents, pairs, grades, k=k)
     for name, expected in trec_eval(ranking, pairs, grades, k).items():

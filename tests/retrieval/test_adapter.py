@@ -18,6 +18,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
 
 from metriclearn import RetrievalAdapter, load, save
+from metriclearn.distances import _ranking
 from metriclearn.metrics import _corpus, corpus_scores
 from metriclearn.retrieval import _lexical, _selection, _training
 from tests.persistence.test_schema import undeclared
@@ -146,11 +147,35 @@ def test_documents_with_many_queries_move_toward_them(topics):
     assert adapter.score(queries, unseen) > unmoved.score(queries, unseen) + 0.05
 
     moved = adapter.transform_documents(documents, rows=range(40))
-    with pytest.warns(UserWarning, match="pass rows"):
-        plain = adapter.transform_documents(documents)
+    plain = adapter.transform_documents(documents, rows=[-1] * 40)
     assert_allclose(plain, normalize(documents @ adapter.document_components_.T), atol=1e-6)
     some = adapter.transform_documents(documents[[7, 2, 5]], rows=[7, -1, 5])
     assert_allclose(some, [moved[7], plain[2], moved[5]], atol=1e-6)
+
+
+@given(st.lists(st.integers(0, 39), min_size=1), st.sampled_from(["f2", "f4", "f8"]))
+def test_a_fitted_document_gets_its_shift_however_it_is_passed(topics, rows, dtype):
+    adapter, queries, documents, _ = topics
+    mixed = np.vstack([documents[rows], queries[:3]]).astype(dtype)
+    expected = adapter.transform_documents(mixed, [*rows, -1, -1, -1])
+    assert_array_equal(adapter.transform_documents(mixed), expected)
+
+
+def test_copies_of_a_document_move_together():
+    documents = np.vstack([DOCUMENTS, DOCUMENTS[:5]])
+    adapter = RetrievalAdapter(shift=0.5).fit(QUERIES, documents, [*PAIRS[1:99], [300, 402]])
+    expected = adapter.transform_documents(documents, range(405))
+    assert_allclose(adapter.transform_documents(documents), expected, atol=1e-6)
+
+
+def test_a_memmap_whose_file_changes_is_refused(tmp_path):
+    np.save(path := tmp_path / "corpus.npy", DOCUMENTS)
+    shared, copied = (fitted(documents=np.load(path, mmap_mode=mode)) for mode in ("r", "r+"))
+    expected = shared.search(QUERIES)
+    np.load(path, mmap_mode="r+")[:] = QUERIES
+    assert_array_equal(copied.search(QUERIES), expected)
+    with pytest.raises(ValueError, match="has changed since the fit"):
+        shared.search(QUERIES)
 
 
 @given(st.integers(1, 50), st.integers(0, 20))
@@ -244,8 +269,8 @@ def test_a_large_memmap_is_not_copied_and_is_scored_whole(tmp_path, monkeypatch)
     distractors = normalize(np.random.default_rng(1).normal(size=(100_000, 16)))
     np.save(tmp_path / "corpus.npy", np.vstack([DOCUMENTS, distractors]).astype(np.float32))
     corpus = np.load(tmp_path / "corpus.npy", mmap_mode="r")
-    monkeypatch.setattr(_corpus, "MOST_SCORES", 2**18)
-    monkeypatch.setattr(_corpus, "BLOCK_ENTRIES", 2**15)
+    monkeypatch.setattr(_ranking, "MOST_SCORES", 2**18)
+    monkeypatch.setattr(_ranking, "BLOCK_ENTRIES", 2**15)
     monkeypatch.setattr(_selection, "MOST_COMPARED", 1000)
     monkeypatch.setattr(_training, "MOST_SAMPLED", 1000)
     tracemalloc.start()
