@@ -50,7 +50,7 @@ def _rows_for(step: Any, outputs: Array | None) -> Array:
         known = np.column_stack([draw(levels, N_ROWS) for levels in step.categories_]).astype(float)
         unseen = (rows > 1.5) & (getattr(step, "handle_unknown", "") != "error")
         return np.where(unseen, -77, known)
-    if hasattr(step, "quantiles_"):  # where values are tied, its conversion differs
+    if hasattr(step, "quantiles_"):  # it jumps at tied values, which float32 may round
         tied = step.quantiles_[np.linspace(0, step.n_quantiles_ - 1, N_ROWS).astype(int)]
         return np.where(rows > 0.5, tied, (tied + tied[::-1]) / 2)
     if isinstance(step, FeatureUnion):
@@ -71,7 +71,7 @@ def _rows_for(step: Any, outputs: Array | None) -> Array:
     if outputs is not None and hasattr(step, "get_feature_names_out"):
         passed_on = dict(zip(step.get_feature_names_out(), outputs.T, strict=True))
         names = getattr(step, "feature_names_in_", [f"x{n}" for n in range(rows.shape[1])])
-        rows = np.column_stack([*map(passed_on.get, names, rows.T)])
+        rows = np.column_stack([passed_on.get(name, rows[:, n]) for n, name in enumerate(names)])
     return rows
 
 

@@ -2,11 +2,14 @@
 
 import warnings
 from importlib import import_module
-from inspect import signature
+from inspect import isfunction, signature
 from typing import Any
+
+from sklearn.pipeline import Pipeline
 
 from metriclearn import linear
 from metriclearn._schema import check_fields, declared_fields
+from metriclearn.gallery import Gallery
 from metriclearn.persistence._migrations import Fields, migrate
 
 # Each class, under the module that it is imported from when a file names it.
@@ -78,7 +81,10 @@ def take_apart(model: Any) -> tuple[Fields, Fields]:
     """Return a model's parameters and its fitted state."""
     kind, state = type(model), _fitted_attributes(vars(model))
     parameters = {name: getattr(model, name) for name in signature(kind).parameters}
-    if kind.__name__ == "Pipeline":
+    for name in vars(model).keys() - parameters.keys():
+        if isfunction(getattr(kind, name, None)):
+            raise TypeError(f"Cannot save a {kind.__name__} whose method {name} has been replaced.")
+    if kind is Pipeline:
         parameters["memory"] = None  # a cache is a folder of pickles
     if _is_own(kind):
         fields = declared_fields(kind)
@@ -100,7 +106,7 @@ def put_together(version: int, name: str, parameters: Fields, state: Fields) -> 
     if _is_own(kind):
         check_fields(name, parameters, signature(kind).parameters)
         _check_state(kind, state)
-        if name == "Gallery" and parameters["store"] is not None:
+        if kind is Gallery and parameters["store"] is not None:
             raise ValueError("The saved Gallery names a store, so it is corrupted.")
     else:
         # scikit-learn retires parameters. Those that it adds keep their defaults.

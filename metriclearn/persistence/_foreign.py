@@ -5,10 +5,16 @@ import pickle
 import pkgutil
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
+from inspect import isfunction
+from numbers import Number
 from typing import Any
+
+import numpy as np
+from scipy import sparse
 
 # What a file may name besides skops's own defaults. A file can also call these with arguments of
 # its choice, so none may import, evaluate or fit anything. SciPy's distributions evaluate source
@@ -94,13 +100,43 @@ def _build(content: bytes, natives: list[Any], names: list[str]) -> Any:
         _slot_values.reset(token)
 
 
+def _is_same(first: Any, second: Any, seen: dict[tuple[int, int], Any]) -> bool:
+    """Compare two objects by what pickle would keep of them."""
+    if first is second or (key := (id(first), id(second))) in seen:
+        return True
+    seen[key] = first, second  # which ends cycles, and keeps the two addresses in use
+    if isinstance(first, str | bytes | Number | np.generic | set | frozenset):
+        return bool(first == second or (first != first and second != second))
+    if type(first) is not type(second) or isinstance(first, type | np.ufunc) or isfunction(first):
+        return False
+    if sparse.issparse(first):
+        sides = [[side.shape, *sparse.find(side)] for side in (first, second)]
+    elif isinstance(first, np.random.BitGenerator):  # whose seed does not matter
+        sides = [[first.state], [second.state]]
+    elif isinstance(first, np.ndarray):
+        if first.shape != second.shape or first.dtype != second.dtype:
+            return False
+        if first.dtype.kind in "biufmM":
+            return np.array_equal(first, second, equal_nan=True)
+        sides = [side.ravel().tolist() for side in (first, second)]
+    elif type(first) in (list, tuple):
+        sides = [first, second]
+    elif type(first) is dict:
+        sides = [[len(side), *(side.get(name, ...) for name in first)] for side in (first, second)]
+    else:
+        parts = [side.__reduce_ex__(4) for side in (first, second)]
+        sides = [[list(p) if isinstance(p, Iterator) else p for p in side] for side in parts]
+    return len(sides[0]) == len(sides[1]) and all(map(partial(_is_same, seen=seen), *sides))
+
+
 def dump_foreign(value: Any, is_native: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:
     """Return a skops archive of an object, and the native values that were left out of it."""
     skops = import_module("skops.io")  # which takes a second, so it waits until it is needed
     try:
         shell, natives = _with_slots(value, is_native)
         names = skops.get_untrusted_types(data=(content := skops.dumps(shell)))
-        _build(content, natives, names)  # skops writes some objects that it cannot read
+        if not _is_same(value, _build(content, natives, names), {}):
+            raise ValueError("it would be read back with other contents.")
     except Exception as error:
         raise TypeError(
             f"Cannot save a {type(value).__name__}, which holds a lambda, a local class or "

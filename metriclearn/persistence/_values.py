@@ -1,7 +1,6 @@
 """Convert models and their values to JSON that refers to a list of arrays, and back."""
 
 import math
-import sys
 from collections.abc import Collection
 from functools import partial
 from os import PathLike, fspath
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from metriclearn._optional import is_instance
 from metriclearn._schema import declared_fields
 from metriclearn._typing import Array
 from metriclearn.metrics import score_estimator, scorer
@@ -24,11 +24,6 @@ def _module_outline(module: Any) -> dict[str, Any]:
     kinds = map(type, module.modules())
     layers = [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.nn.")]
     return {"name": type(module).__name__, "shapes": shapes, "layers": layers}
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Test for a class of an optional library, without importing it."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _is_distribution(value: Any) -> bool:
@@ -50,9 +45,9 @@ def _is_native(value: Any) -> bool:
         or _is_distribution(value)
         or isinstance(value, PathLike)
         or (isinstance(value, partial) and value.func is score_estimator)
-        or _is_instance(value, "pandas", "Index")
-        or _is_instance(value, "torch", "device")
-        or _is_instance(value, "torch.nn", "Module")
+        or is_instance(value, "pandas", "Index")
+        or is_instance(value, "torch", "device")
+        or is_instance(value, "torch.nn", "Module")
     )
 
 
@@ -88,9 +83,10 @@ class Encoder:
         match value:
             case np.ma.MaskedArray():
                 pass
-            case np.ndarray() if value.dtype.kind in "OU":
-                kind = "objects" if value.dtype == object else "strings"
-                return {kind: self._encode(value.tolist())}
+            case np.ndarray() if value.dtype == object:
+                return {"cells": [list(value.shape), self._encode(list(value.flat))]}
+            case np.ndarray() if value.dtype.kind == "U":
+                return {"strings": value.tolist()}
             case np.ndarray() if value.dtype.name in DTYPES:
                 self.arrays.append(value)
                 return {"array": len(self.arrays) - 1}
@@ -118,11 +114,11 @@ class Encoder:
                 return {"scorer": self._encode(list(value.args))}
             case _ if _is_distribution(value):
                 return {"distribution": self._encode([value.dist.name, value.args, value.kwds])}
-            case _ if _is_instance(value, "pandas", "Index"):
+            case _ if is_instance(value, "pandas", "Index"):
                 return self._encode(value.to_numpy())
-            case _ if _is_instance(value, "torch", "device"):
+            case _ if is_instance(value, "torch", "device"):
                 return str(value)
-            case _ if _is_instance(value, "torch.nn", "Module"):
+            case _ if is_instance(value, "torch.nn", "Module"):
                 return {"module": _module_outline(value)}
         return self.encode_model(value)
 
@@ -167,6 +163,8 @@ class Decoder:
         match list(node.items()):
             case [("array", int(number))]:
                 return self._arrays[number]
+            case [("cells", [shape, list(items)])]:
+                return np.fromiter(self.decode(items), object).reshape(shape)
             case [("objects", items)]:
                 return np.array(self.decode(items), dtype=object)
             case [("strings", items)]:

@@ -19,7 +19,7 @@ from sklearn.cross_decomposition import PLSRegression
 from sklearn.datasets import load_breast_cancer
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
@@ -258,7 +258,7 @@ def test_a_table_model_is_refused_but_its_learner_takes_encoded_rows(path):
         (lambda: Doubled().fit(X, Y), {}, TypeError, "transform of its own"),
         (lambda: LFDA().fit(X + 1e6, Y), {"dtype": "float32"}, ValueError, "Try dtype='float64'"),
         (
-            lambda: preprocessing.QuantileTransformer(n_quantiles=9).fit(X.clip(0)),
+            lambda: TfidfTransformer(sublinear_tf=True).fit(X + 2),
             {},
             ValueError,
             "differs",

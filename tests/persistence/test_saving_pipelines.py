@@ -1,5 +1,6 @@
 """Pipelines and searches that mix our estimators with scikit-learn's pass through skops."""
 
+import collections
 import pickle
 import sys
 
@@ -163,3 +164,38 @@ def test_what_could_run_code_is_not_trusted(name):
 def test_an_archive_is_checked_before_anything_is_built():
     with pytest.raises(ValueError, match=r"not trusted.*norm_gen"):
         _foreign.load_foreign(skops.io.dumps(type(stats.norm)), [], ())
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {1: "number", "1": "string"},
+        collections.defaultdict(int, a=1),
+        collections.deque([1, 2]),
+        np.fromiter([(1, 2), (3, 4)], object),
+        np.array(["2020-01-01", "NaT"], "datetime64[D]"),
+    ],
+    ids=repr,
+)
+def test_a_foreign_value_comes_back_equal_or_is_refused(tmp_path, table):
+    try:
+        save(preprocessing.FunctionTransformer(kw_args={"table": table}), tmp_path / "model")
+    except TypeError:
+        assert not (tmp_path / "model").exists()
+    else:
+        loaded = load(tmp_path / "model", trusted=[int])
+        assert repr(loaded.kw_args["table"]) == repr(table)
+
+
+def test_labels_that_are_tuples_stay_labels(tmp_path):
+    model = LMNNClassifier().fit(X, Y)
+    model.classes_ = np.fromiter([("a", 1), ("a", 2), ("b", 1)], object)
+    save(model, tmp_path / "model")
+    assert load(tmp_path / "model").predict(X).tolist() == model.predict(X).tolist()
+
+
+def test_a_replaced_method_is_refused(tmp_path):
+    model = RCA().fit(X, Y)
+    model.transform = np.tanh
+    with pytest.raises(TypeError, match="transform has been replaced"):
+        save(make_pipeline(model), tmp_path / "model")
