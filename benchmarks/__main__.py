@@ -29,8 +29,7 @@ SUITES = {
         *(tables.table_errors, tables.table_fits, tables.table_scale),
         tuning.tuning,
         *(faces.face_pairs, faces.face_door),
-        *(search.search_accuracy, search.search_strings, search.search_few_pairs),
-        *(search.search_speed, search.search_large, search.text_embedding),
+        search.search_accuracy,
         *(stores.hnsw_gallery, stores.kills),
         *(recognition.false_accepts, recognition.large_gallery, recognition.retrieval_scores),
     )

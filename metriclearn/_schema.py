@@ -1,4 +1,4 @@
-"""What each class stores in a saved file. ``docs/saving.md`` explains the declarations."""
+"""What each class stores in a saved file. ``docs/formats.md`` explains the declarations."""
 
 from collections.abc import Collection
 

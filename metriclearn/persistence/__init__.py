@@ -1,4 +1,4 @@
-"""Save and load models, without pickle. ``docs/saving.md`` defines the format."""
+"""Save and load models, without pickle. ``docs/formats.md`` defines the format."""
 
 from collections.abc import Collection
 from os import PathLike

@@ -14,8 +14,9 @@ from metriclearn.distances import highest_scores, inner_products, query_blocks
 from metriclearn.metrics import ranks_of_matches, scores_by_query
 from metriclearn.retrieval._corpus import Corpus
 from metriclearn.retrieval._lexical import LexicalIndex
-from metriclearn.retrieval._maps import Maps, Shifts, project
+from metriclearn.retrieval._maps import Maps, Shifts, project, unit_rows
 from metriclearn.retrieval._training import Trainer, sample_rows
+from metriclearn.validation import Split, assured_gain, find_units, hold_out, make_folds
 
 N_FOLDS = 5
 # Folds are added until this many queries are held out.
@@ -29,8 +30,11 @@ PATIENCE, LEAST_PROGRESS = 40, 1e-3
 
 # The raw embedding counts as much as this many queries, which gives the cautious alpha.
 PRIOR_QUERIES = 64
-# Learning is used if its gain in nDCG is at least this, after this many standard errors are taken.
-LEAST_GAIN, GAIN_ERRORS = 0.003, 1.25
+# Learning is used only if it is assured to gain this much nDCG.
+LEAST_GAIN = 0.003
+# The accepted chances of wrongly preferring learning to none, a bold map to a cautious one, and a
+# ranking to a random one.
+LEARNING_RISK, BOLD_RISK, LUCK_RISK = 0.1, 0.025, 1e-4
 
 SHIFTS = (0.0, 0.15, 0.4, 1.0)
 LEXICAL_WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0)
@@ -44,23 +48,12 @@ class Setting(NamedTuple):
     shift: float = 0.0
 
 
-class Fold(NamedTuple):
-    """A fold names the queries that train and those that are held out."""
-
-    training: Array
-    held: Array
-
-
-def assured_gain(scores: Array, reference: Array, n_errors: float) -> float:
-    """Return the mean gain of the queries' scores, less a number of its standard errors."""
-    gains = scores - reference
-    # The added term keeps a handful of queries that happen to agree from looking certain.
-    squares = np.sum((gains - gains.mean()) ** 2) + 0.1
-    return float(gains.mean() - n_errors * np.sqrt(squares) / len(gains))
-
-
-def _best(candidates: Sequence[Array], reference: Array) -> int:
-    return int(np.argmax([assured_gain(scores, reference, 1) for scores in candidates]))
+def _query_folds(units: Array, generator: np.random.Generator) -> list[Split]:
+    if len(units) > N_FOLDS * ENOUGH_HELD_OUT:
+        return [hold_out(units, ENOUGH_HELD_OUT / len(units), generator)]
+    return make_folds(units, N_FOLDS, generator)[
+        : math.ceil(N_FOLDS * ENOUGH_HELD_OUT / len(units))
+    ]
 
 
 def _checkpoints(max_iter: int) -> Iterator[int]:
@@ -89,10 +82,11 @@ class Validation:
     ) -> None:
         self._trainer, self._queries = trainer, queries
         self._whole = documents, originals, matches
-        order = generator.permutation(len(queries))
-        n_parts = max(min(N_FOLDS, len(order)), len(order) // ENOUGH_HELD_OUT)
-        parts = np.array_split(order, n_parts)[: -(-ENOUGH_HELD_OUT * n_parts // len(order))]
-        self._folds = [Fold(np.setdiff1d(order, held), held) for held in parts]
+        self._units = find_units(unit_rows(queries))
+        if not self._units.any():  # all point the same way
+            self._units = np.arange(len(queries))
+        self._folds = _query_folds(self._units, generator)
+        self._held = np.concatenate([fold.held for fold in self._folds])
         self._pool = self._whole
         if len(documents) > 2 * MOST_COMPARED:
             rows = self._pooled_rows(generator)
@@ -100,8 +94,7 @@ class Validation:
         self._weights: list[Array] = []
 
     def _pooled_rows(self, generator: np.random.Generator) -> Array:
-        documents, _, matches = self._whole
-        held = np.concatenate([fold.held for fold in self._folds])
+        (documents, _, matches), held = self._whole, self._held
         hard, _ = highest_scores(
             lambda block: inner_products(self._queries[held[block]], documents),
             *(len(held), len(documents), HARD_NEGATIVES),
@@ -133,6 +126,12 @@ class Validation:
 
         return np.concatenate([of(*search[1:]) for search in self._searches(setting, whole)])
 
+    def _gain(self, scores: Array, reference: Array, **risk: float) -> float:
+        return assured_gain(scores - reference, units=self._units[self._held], **risk)
+
+    def _best(self, candidates: Sequence[Array], reference: Array) -> int:
+        return int(np.argmax([self._gain(scores, reference) for scores in candidates]))
+
     def _train(self, alpha: float, max_iter: int) -> int:
         """Train the folds side by side, keep their best weights and return that number of steps."""
         descents = [self._trainer.descend(fold.training) for fold in self._folds]
@@ -156,24 +155,26 @@ class Validation:
         pooled = cache(partial(self.scores, whole=False))
 
         def best_of(settings: list[Setting]) -> Setting:
-            return settings[_best(list(map(pooled, settings)), pooled(None))]
+            return settings[self._best(list(map(pooled, settings)), pooled(None))]
 
         if alpha is None:
             # A few queries cannot tell a bold map from a lucky one, so it needs clear evidence.
             alphas = [(1 + first) / share - 1 for share in (1, 0.75, 0.5, 0.25)] + [math.inf]
             setting = best_of([setting._replace(alpha=each) for each in alphas])
             bold = setting._replace(alpha=0.0)
-            setting = bold if assured_gain(pooled(bold), pooled(setting), 2) > 0 else setting
+            setting = (
+                bold if self._gain(pooled(bold), pooled(setting), risk=BOLD_RISK) > 0 else setting
+            )
         return best_of([setting._replace(shift=shift) for shift in shifts])
 
     def shows_gain(self, scores: Array, reference: Array) -> bool:
         """Say whether scores beat a reference, and are no lucky draw among random rankings."""
         documents, _, matches = self._whole
-        matches = matches[np.concatenate([fold.held for fold in self._folds])]
+        matches = matches[self._held]
         discounts = 1 / np.log2(2 + np.arange(min(DEPTH, len(documents))))
         chance = _ndcg(np.ones(matches.nnz), matches) * discounts.sum() / len(documents)
-        beats_chance = assured_gain(scores, chance, 4) > 0
-        return beats_chance and assured_gain(scores, reference, GAIN_ERRORS) > LEAST_GAIN
+        beats_chance = self._gain(scores, chance, risk=LUCK_RISK) > 0
+        return beats_chance and self._gain(scores, reference, risk=LEARNING_RISK) > LEAST_GAIN
 
     def choose_lexical_weight(
         self,
@@ -192,5 +193,5 @@ class Validation:
                     mixed = (1 - weight) * cosines + weight * overlaps
                     parts.append(_ndcg(ranks_of_matches(mixed.__getitem__, own), own))
         scores = [np.concatenate(parts) for parts in found]
-        best = _best(scores, scores[0])
+        best = self._best(scores, scores[0])
         return weights[best], float(scores[best].mean())
