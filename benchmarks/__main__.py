@@ -30,8 +30,7 @@ SUITES = {
         tuning.tuning,
         *(faces.face_pairs, faces.face_door),
         search.search_accuracy,
-        *(stores.hnsw_gallery, stores.kills),
-        *(recognition.false_accepts, recognition.large_gallery, recognition.retrieval_scores),
+        *(stores.hnsw_gallery, recognition.false_accepts),
     )
 }
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,8 @@ PUBLISHED = {
 TIMEOUT = 200
 # Importing these takes most of the time of a short program, so one idle server does it for all.
 PRELOADED = [__name__, "metriclearn.deep", "torch._dynamo", "pytest"]
+
+ROOT = Path(__file__).parent.parent
 
 seeds = st.integers(0, 2**31 - 1)
 
@@ -117,3 +120,8 @@ def run_python(program, cwd="."):
     done = run_process(program, cwd)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def program_of(page, language="python"):
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    return "\n".join(blocks)

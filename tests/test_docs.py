@@ -2,19 +2,13 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 import metriclearn as ml
+from tests.support import ROOT, program_of
 
-ROOT = Path(__file__).parent.parent
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-
-
-def program_of(page, language="python"):
-    blocks = re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-    return "\n".join(blocks)
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,4 +1,4 @@
-"""Thresholds on people whom the model has not seen, and a very large gallery."""
+"""Thresholds on people whom the model has not seen."""
 
 import warnings
 
@@ -9,9 +9,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer
 
 from benchmarks.data import DataSets
-from benchmarks.report import megabytes, rounded, table
-from benchmarks.runner import run
-from metriclearn import RCA, Gallery, PairClassifier, metrics
+from benchmarks.report import table
+from metriclearn import RCA, Gallery, PairClassifier
 from metriclearn.constraints import pairs_from_labels
 
 RATES = (0.01, 0.15)
@@ -66,31 +65,3 @@ def false_accepts(data: DataSets) -> str:
             rows.append([name, -(-len(set(y[~is_seen])) // 3), f"{100 * rate:g}", *shares])
     kinds = ["Gallery, by volunteers", "Gallery, by members", "PairClassifier"]
     return table(["Set", "Enrolled", "Asked, %", *kinds], rows)
-
-
-def large_gallery(data: DataSets) -> str:
-    results = {
-        library: run("galleries.million", {"size": 10**6}, repeat=False, library=library)
-        for library in ("metriclearn", "faiss")
-    }
-    rows = []
-    for library, result in results.items():
-        times = (rounded(1e3 * result[key]) for key in ("single", "batch", "early", "late"))
-        agreement = np.mean(result["nearest"] == results["faiss"]["nearest"])
-        rows.append([library, *times, megabytes(result, "added"), f"{agreement:.1%}"])
-    times_of = ["One query, ms", "1,000 queries", "Enrol one, at 1,000", "at a million"]
-    return table(["Library", *times_of, "Peak MB added", "Same matches"], rows)
-
-
-def retrieval_scores(data: DataSets) -> str:
-    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
-
-    split = data.full_size("digits")
-    names = "precision_at_1", "r_precision", "mean_average_precision_at_r"
-    theirs = AccuracyCalculator(names).get_accuracy(split.X, split.y)
-    scores = metrics.precision_at_1, metrics.r_precision, metrics.map_at_r
-    rows = [
-        [f"`{score.__name__}`", f"{score(split.X, split.y):.6f}", f"{theirs[name]:.6f}"]
-        for score, name in zip(scores, names, strict=True)
-    ]
-    return table(["Score", "metriclearn", "pytorch-metric-learning"], rows)

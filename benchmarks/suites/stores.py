@@ -1,11 +1,9 @@
-"""A gallery on a database: approximate search among a million rows, and kills during writes."""
+"""A gallery on a database: approximate search among a million rows."""
 
 import itertools
-import multiprocessing
 import statistics
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,7 +16,7 @@ from benchmarks.data import DataSets
 from benchmarks.report import rounded, table
 from metriclearn import Gallery
 
-WIDTH, N_LATENT, N_QUERIES, N_KILLS = 128, 16, 1000, 100
+WIDTH, N_LATENT, N_QUERIES = 128, 16, 1000
 Action = Callable[[np.ndarray], Any]
 
 
@@ -99,67 +97,3 @@ def hnsw_gallery(data: DataSets, sizes: Sequence[int] = (10**4, 10**5, 10**6)) -
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         galleries = [stack.enter_context(_filled(Path(folder, f"{n}.db"), n)) for n in sizes]
         return _query_table(galleries[-1]) + "\n" + _enrolment_table(galleries)
-
-
-def _rows_of(step: int) -> np.ndarray:
-    return _embeddings(1 + 37 * step % 200, step)
-
-
-def _change_forever(url: str, first: int, acknowledged: Any) -> None:
-    """Each even step enrols an id, and each odd step removes one that was enrolled earlier."""
-    gallery = Gallery(None, store=url)
-    for step in itertools.count(first):
-        if step % 2 == 0:
-            gallery.enroll(_rows_of(step), step, {"step": step})
-        elif step > 9:
-            gallery.remove(step - 11)
-        acknowledged.value = step + 1
-
-
-def _holds(gallery: Gallery, n_steps: int) -> bool:
-    """Say whether the gallery is exactly as that many steps leave it."""
-    expected = [step for step in range(0, n_steps, 2) if step + 11 >= n_steps]
-    if gallery.identities != expected or not expected:
-        return gallery.identities == expected and len(gallery) == 0
-    X = np.vstack([_rows_of(step) for step in expected])
-    ids, distances, metadata = (a[0] for a in gallery.search(X[:1], 10**6, return_metadata=True))
-    return (
-        len(gallery) == len(X)
-        and Counter(ids) == {step: len(_rows_of(step)) for step in expected}
-        and np.allclose(distances, np.sort(np.linalg.norm(X - X[0], axis=1)))
-        and [record["step"] for record in metadata] == ids.tolist()
-    )
-
-
-def _kill_repeatedly(url: str) -> list[int]:
-    context, generator = multiprocessing.get_context("fork"), np.random.default_rng(0)
-    acknowledged, n_steps, outcomes = context.RawValue("q"), 0, Counter()
-    for _ in range(N_KILLS):
-        acknowledged.value = n_steps
-        writer = context.Process(target=_change_forever, args=(url, n_steps, acknowledged))
-        writer.start()
-        while acknowledged.value == n_steps and writer.is_alive():
-            time.sleep(0.001)
-        time.sleep(generator.uniform(0, 0.03))
-        writer.kill()
-        writer.join()
-        with Gallery(None, store=url) as gallery:
-            gallery.remove([])  # waits for a commit that the server may still be carrying out
-            done = acknowledged.value
-            whole = [count for count in (done, done + 1) if _holds(gallery, count)]
-        if not whole:
-            outcomes["damaged"] += 1
-            break
-        n_steps = whole[0]
-        outcomes["kept" if n_steps > done else "undone"] += 1
-    return [n_steps, outcomes["undone"], outcomes["kept"], outcomes["damaged"]]
-
-
-def kills(data: DataSets) -> str:
-    from tests.postgres import running_server
-
-    with tempfile.TemporaryDirectory() as folder, running_server() as server:
-        stores = {"SQLite": f"sqlite:///{folder}/gallery.db", "PostgreSQL": server}
-        rows = [[name, *_kill_repeatedly(url)] for name, url in stores.items()]
-    last = ["Last change undone whole", "Kept whole", "Lost or half written"]
-    return table(["Store", "Changes made", *last], rows)

@@ -11,11 +11,12 @@ import pytest
 from matplotlib.cbook import get_sample_data
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
-from skimage.data import astronaut
+from skimage.data import astronaut, lfw_subset
 from sklearn.base import clone
 from sklearn.datasets import load_sample_image
 
 from metriclearn import FaceEncoder, Gallery, PairClassifier, load, save
+from tests.support import ROOT, program_of
 
 # Importing that package needs pkg_resources, so it is only located.
 MODELS = Path(find_spec("face_recognition_models").origin).with_name("models")
@@ -163,3 +164,21 @@ def test_a_damaged_model_file_is_named(tmp_path):
 def test_bad_input_is_named(encoder, options, X, message):
     with pytest.raises(ValueError, match=message):
         clone(encoder).set_params(**options).transform(X)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the page shows a photo with no face
+def test_the_manuals_door_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("models").symlink_to(MODELS)
+    stranger = Image.fromarray((255 * lfw_subset()[0]).astype(np.uint8)).resize((100, 100))
+    photos = {"ada": HOPPER, "stranger": pasted(stranger, size=(150, 150)), "wall": NOBODY}
+    photos |= {"group": BOTH, "volunteers/cy/0": photos["stranger"]}
+    for angle in (3, -3):
+        photos |= {f"people/ada/{angle}": HOPPER.rotate(angle)}
+        photos |= {f"people/ben/{angle}": COLLINS.rotate(angle)}
+    for name, photo in photos.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        photo.save(f"{name}.jpg")
+    # One volunteer is too few for the page's rate.
+    exec(program_of(ROOT / "docs" / "faces.md", "py").replace("=0.01", "=0.5"), {})
+    assert "['ada' None None]\n[ True]\n" in capsys.readouterr().out
