@@ -164,6 +164,6 @@ def export_tower(tower: Tower, shape: tuple[int, ...] | None, opset: int) -> Exp
         )
     except torch.onnx.OnnxExporterError as error:
         raise TypeError("torch cannot export this network for batches of any size.") from error
-    sides = ("length",) if 1 in free_axes else shape
+    axes = ("length",) if 1 in free_axes else shape
     probe = samples, samples if inputs is None else inputs
-    return ExportedTower(program.model_proto, sides, dtype, tokens, probe)
+    return ExportedTower(program.model_proto, axes, dtype, tokens, probe)

@@ -16,7 +16,7 @@ class RoundingBound:
 
     def __init__(self, n_columns: int, dtype: DTypeLike) -> None:
         self._dtype: np.dtype = np.dtype(dtype)
-        self.relative_error = (n_columns + 8) * float(np.finfo(self._dtype).eps)
+        self.relative_error = (n_columns + 8) * float(np.finfo(self._dtype.name).eps)
         self.half_scale = 0.5 + self.relative_error
 
     def half_norms(self, rows: Array) -> Array:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -126,7 +126,7 @@ class Validation:
 
         return np.concatenate([of(*search[1:]) for search in self._searches(setting, whole)])
 
-    def _gain(self, scores: Array, reference: Array, **risk: float) -> float:
+    def _gain(self, scores: Array, reference: Array, **risk: Any) -> float:
         return assured_gain(scores - reference, units=self._units[self._held], **risk)
 
     def _best(self, candidates: Sequence[Array], reference: Array) -> int:
