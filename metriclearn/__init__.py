@@ -24,6 +24,7 @@ from metriclearn.linear import (
     LMNNClassifier,
 )
 from metriclearn.persistence import load, save
+from metriclearn.prototypes import PrototypeClassifier
 from metriclearn.retrieval import RetrievalAdapter
 from metriclearn.tables import MetricClassifier, MetricRegressor, TableEncoder
 from metriclearn.verification import PairClassifier
@@ -59,6 +60,7 @@ __all__ = [
     "MetricClassifier",
     "MetricRegressor",
     "PairClassifier",
+    "PrototypeClassifier",
     "RetrievalAdapter",
     "TableEncoder",
     "constraints",

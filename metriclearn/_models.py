@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import check_array
+from sklearn.utils import check_array, get_tags
 
 from metriclearn._linalg import dense
 from metriclearn._typing import Array
@@ -37,6 +37,15 @@ def check_model(name: str, model: Any) -> None:
             f"{name} must be a learner, or a Pipeline that ends in one, but {model!r:.200} "
             "has no transform."
         )
+
+
+def is_frozen(model: Any) -> bool:
+    """Say whether a fit would teach the model nothing."""
+    if isinstance(model, Pipeline):
+        return all(is_frozen(step) for _, step in model.steps)
+    if isinstance(model, MetricLearner):
+        return not get_tags(model).requires_fit
+    return model in (None, "passthrough") or isinstance(model, FrozenEstimator)
 
 
 def has_two_domains(model: Any) -> bool:

@@ -55,6 +55,10 @@ MODELS = {
         lambda: ml.Gallery(scaled("default"), threshold=2.0).enroll(FRAME[:3], ["a", 1, 2.5]),
         FRAME,
     ),
+    "prototypes": (
+        lambda: ml.PrototypeClassifier(ml.RCA()).fit(X[Y > 0], Y[Y > 0]).partial_fit(X[:1], [0]),
+        X,
+    ),
     "head": (frozen_head, X[INDICES[:9]]),
     "cnn": (lambda: ml.Siamese(**TINY).fit(IMAGES, Y), IMAGES),
     "flat": (lambda: ml.Siamese("linear", **TINY).fit(IMAGES, Y), IMAGES),
@@ -62,7 +66,7 @@ MODELS = {
     "sequence": (lambda: ml.Siamese("sequence", **TINY).fit(TEXTS, Y), TEXTS),
     "towers": (lambda: ml.CrossDomainSiamese(shared=True, **TINY).fit(X, X * 2, Y), X),
 }
-SINCE_FORMAT_2 = ["LMNNCV", "MMCCV", "RFM", "table", "table_vote"]
+SINCE_FORMAT_2 = ["prototypes", "LMNNCV", "MMCCV", "RFM", "table", "table_vote"]
 
 
 def answers(name, model):
@@ -73,6 +77,6 @@ def answers(name, model):
         ]
     if isinstance(model, ml.PairClassifier):
         return np.c_[model.predict_proba(samples), model.predict(samples)]
-    if isinstance(model, ml.LMNNClassifier | ml.MetricClassifier):
+    if isinstance(model, ml.LMNNClassifier | ml.MetricClassifier | ml.PrototypeClassifier):
         return np.c_[model.predict_proba(samples), model.predict(samples) == "x"]
     return np.c_[model.transform(samples), getattr(model, "_embed_other", model.transform)(samples)]

@@ -23,7 +23,7 @@ from metriclearn.deep._heads import copy_towers
 from metriclearn.deep._parameters import SiameseParameters
 from metriclearn.deep._readers.samples import BatchLoader
 from metriclearn.deep._saving import export_state, restore_state
-from metriclearn.deep._towers import Tower, TowerConfig
+from metriclearn.deep._towers import BOUNDED_WIDTH, N_COMPONENTS, Tower, TowerConfig
 from metriclearn.deep._training.fit import Fit, Opened
 from metriclearn.deep._training.plan import Constrained, EarlierFit, Labelled, Plan
 from metriclearn.deep._training.supervision import Supervision
@@ -45,14 +45,15 @@ class BaseSiamese(SiameseParameters):
     )
     _transient = (
         *("network_", "network_type_", "width_", "image_size_", "pixel_range_", "mirror_"),
-        *("loss_", "_continuation"),
+        *("n_components_", "loss_", "_continuation"),
     )
     _export_state, _restore_state = export_state, restore_state
     n_steps_: int
 
-    def _requested_config(self) -> TowerConfig:
+    def _requested_config(self, if_auto: int) -> TowerConfig:
+        length = if_auto if self.n_components == "auto" else int(self.n_components or 0)
         is_chi2 = self._head_kind() == "chi2"
-        return TowerConfig("", self.n_components or 0, self.width, bool(self.normalize), is_chi2)
+        return TowerConfig("", length, self.width, bool(self.normalize), is_chi2)
 
     def _build_towers(
         self, domains: list[Any], requested: TowerConfig
@@ -60,7 +61,7 @@ class BaseSiamese(SiameseParameters):
         raise NotImplementedError
 
     def _resume_towers(self, domains: list[Any]) -> list[tuple[Tower, BatchLoader]]:
-        last, requested = self._towers[0].config, self._requested_config()
+        last, requested = self._towers[0].config, self._requested_config(0)
         if (requested.n_components or last.n_components, requested.width) != (
             last.n_components,
             last.width or None,
@@ -95,7 +96,8 @@ class BaseSiamese(SiameseParameters):
         return [self._augmentation(*pair) for pair in built]
 
     def _open_towers(self, plan: Plan, supervision: Supervision) -> Opened:
-        requested = self._requested_config()
+        # A narrower head would drop what tells later classes apart.
+        requested = self._requested_config(BOUNDED_WIDTH if plan.is_gentle else N_COMPONENTS)
         if plan.is_gentle and requested.width is None:
             requested = replace(requested, width=0)
         if plan.earlier is None:
@@ -148,6 +150,7 @@ class BaseSiamese(SiameseParameters):
         self.head_ = loss if isinstance(loss, VerificationLoss) else None
         encoders = [tower.encoder for tower in towers]
         self.network_ = encoders[0] if len(towers) == 1 else nn.ModuleList(encoders)
+        self.n_components_ = towers[0].config.n_components
         self.network_type_ = self._by_tower([tower.config.kind for tower in towers])
         self.mirror_ = self._by_tower([tower.config.mirror for tower in towers])
         self.width_ = self._by_tower([tower.width for tower in towers])

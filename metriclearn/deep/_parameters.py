@@ -60,7 +60,7 @@ class SiameseParameters(MetricLearner):
 
     network: Any = "auto"
     _: KW_ONLY
-    n_components: int | None = 128
+    n_components: int | str | None = "auto"
     matryoshka_dims: Any = None
     normalize: bool = True
     loss: Any = "supcon"
@@ -107,7 +107,9 @@ class SiameseParameters(MetricLearner):
         check_network("network", self.network)
         for name, options in _NAMED.items():
             check_option(name, getattr(self, name), options)
-        for name in ("n_components", "remine_every", "width", "max_epochs"):
+        if self.n_components != "auto":
+            check_count("n_components, unless 'auto',", self.n_components, allow_none=True)
+        for name in ("remine_every", "width", "max_epochs"):
             check_count(name, getattr(self, name), allow_none=True)
         for name in ("batch_size", "n_per_class", "n_iter_no_change", "checkpoint_every"):
             check_count(name, getattr(self, name))

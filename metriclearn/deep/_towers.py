@@ -31,6 +31,9 @@ from metriclearn.deep.pretrained import Pretrained, load_backbone
 
 NETWORKS = ("auto", "mlp", "linear", "cnn", "signal", "text", "sequence")
 _FOR_KIND = {"table": "mlp", "images": "cnn", "text": "text", "sequence": "sequence"}
+N_COMPONENTS = 128
+# As a requested n_components, this keeps a module's width, within N_COMPONENTS and MOST_KEPT.
+BOUNDED_WIDTH, MOST_KEPT = -1, 2048
 _CLASSES = {"cnn": CNN, "signal": SignalNetwork, "text": TextNetwork, "sequence": SequenceNetwork}
 
 
@@ -260,7 +263,10 @@ def build_tower(
         config = replace(config, n_outputs=probe.shape[1], frozen=frozen)
     elif isinstance(reader, ImageReader | SignalReader) and kind in ("mlp", "linear"):
         config = replace(config, n_outputs=loader.take(np.arange(1)).numel(), frozen=True)
-    config = replace(config, n_components=requested.n_components or config.n_outputs or 128)
+    n_components = requested.n_components or config.n_outputs or N_COMPONENTS
+    if n_components == BOUNDED_WIDTH:
+        n_components = min(max(config.n_outputs, N_COMPONENTS), MOST_KEPT)
+    config = replace(config, n_components=n_components)
     encoder = build_encoder(config, reader, body)
     return Tower(reader, config, encoder, _summarise(reader, samples)), loader
 

@@ -48,9 +48,10 @@ class Siamese(BaseSiamese):
         The network to train. "auto" takes "mlp" for tables, "cnn" for images, "signal" for time
         series, "text" for strings and "sequence" for lists of tokens. "linear" is one layer. A
         module is copied, and never trained in place.
-    n_components : int or None, default=128
+    n_components : int, "auto" or None, default="auto"
         The length of an embedding. A module with another output width gets a linear layer, and
-        None keeps its width.
+        None keeps its width. "auto" is 128, but a head on a frozen network that stops early keeps
+        a greater width, up to 2,048.
     matryoshka_dims : sequence of int, optional
         Shorter lengths that also train, so that the first numbers of an embedding work alone.
     normalize : bool, default=True
@@ -117,8 +118,8 @@ class Siamese(BaseSiamese):
         features does not count. A fit that the clock bounds is not reproducible.
     early_stopping : bool or "auto", default="auto"
         Whether to stop when the validation score no longer improves, and restore the weights of
-        the best epoch. "auto" does so if ``X_val`` is given, or for a head on a frozen network
-        with at least 20 classes.
+        the best epoch. "auto" does so if ``X_val`` is given, or for a head on a frozen network.
+        With fewer than 5 classes, that head instead stops after 10 steps.
     validation_fraction : float, default=0.1
         The share of the data that early stopping holds out, if no ``X_val`` is given.
     validation_split : {"auto", "classes", "rows"}, default="auto"
@@ -130,7 +131,8 @@ class Siamese(BaseSiamese):
         The number of epochs without improvement after which early stopping ends the fit.
     score_tolerance : float or "auto", default="auto"
         Early stopping keeps the last epoch that scores within this much of the highest score.
-        "auto" is 0.005 for a head on a frozen network, and otherwise 0.
+        "auto" is 0.005 for a head on a frozen network, unless it holds out some of fewer than 20
+        classes, and otherwise 0.
     refit : bool or "auto", default="auto"
         Whether to train again with the held-out data, for the best number of epochs. "auto" does
         so for a head on a frozen network.
@@ -182,6 +184,8 @@ class Siamese(BaseSiamese):
         The number of epochs in ``history_``, of which the last may be partial.
     n_steps_ : int
         The number of optimiser steps, which after a refit are those of the refit.
+    n_components_ : int
+        The length of an embedding.
     network_type_, width_, image_size_, pixel_range_, mirror_, augment_, input_noise_ : object
         What the parameters of the network and its input came to, or None where they do not apply.
     optimizer_, learning_rate_, weight_decay_, scheduler_, max_epochs_, device_, precision_ : object

@@ -17,6 +17,7 @@ _OWN = {
     "metriclearn.linear": linear.__all__,
     "metriclearn.deep": ["Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese"],
     "metriclearn.faces": ["FaceEncoder"],
+    "metriclearn.prototypes": ["PrototypeClassifier"],
     "metriclearn.retrieval": ["RetrievalAdapter"],
     "metriclearn.tables": [
         *("MetricClassifier", "MetricRegressor", "TableEncoder"),

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from metriclearn._models import (
@@ -19,8 +19,10 @@ from metriclearn._models import (
     drop_abstentions,
     embed_usable,
     has_two_domains,
+    is_frozen,
     warn_of_unusable,
 )
+from metriclearn._samples import copies_among, count, take
 from metriclearn._typing import Array
 from metriclearn._validation import (
     check_number,
@@ -29,29 +31,17 @@ from metriclearn._validation import (
     read_labels,
     unchanged_on_error,
 )
-from metriclearn.base import MetricLearner
 from metriclearn.constraints import SmallClassWarning, linked_groups
 from metriclearn.metrics import OperatingPoints, pair_threshold
 from metriclearn.verification._pairs import (
-    copies_among,
-    count,
     looks_like_classes,
     number_samples,
     sides_of,
     split_pairs,
     stacked,
-    take,
 )
 
 RULES = ("accuracy", "f_beta", "equal_error", "false_accept")
-
-
-def _is_frozen(model: Any) -> bool:
-    if isinstance(model, Pipeline):
-        return all(_is_frozen(step) or step in (None, "passthrough") for _, step in model.steps)
-    if isinstance(model, MetricLearner):
-        return not get_tags(model).requires_fit
-    return model is None or isinstance(model, FrozenEstimator)
 
 
 def _learn(model: Any, samples: Any, pairs: Array, same: Array) -> None:
@@ -252,10 +242,10 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
                 raise ValueError(f"y marks no {'dissimilar' if same.any() else 'similar'} pair.")
             self.classes_, self.learner_ = np.unique(np.asarray(y)), clone(self.learner, safe=False)
             people, by_people = np.empty((len(same), 0)), False
-            if self.threshold == "false_accept" or not _is_frozen(self.learner_):
+            if self.threshold == "false_accept" or not is_frozen(self.learner_):
                 people, by_people = _people_in(first, second, same, identities)
             share_same = float(same.mean())
-            if not _is_frozen(self.learner_):
+            if not is_frozen(self.learner_):
                 held = self._train(first, second, same, people, by_people)
                 first, second, same, people = (
                     take(part, held) for part in (first, second, same, people)

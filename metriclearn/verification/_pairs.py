@@ -1,24 +1,16 @@
 """Read pairs of samples, and split them into a training set and a calibration set."""
 
 import sys
-from hashlib import blake2b
-from os import PathLike
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from metriclearn._models import is_empty
+from metriclearn._samples import as_numbers, count, keys_of
 from metriclearn._typing import Array
 from metriclearn._validation import make_generator, unwrap
-from metriclearn.validation import (
-    Split,
-    find_copies,
-    hold_out,
-    hold_out_members,
-    join_units,
-    pair_units,
-)
+from metriclearn.validation import Split, hold_out, hold_out_members, join_units, pair_units
 
 # With fewer identities than this, the model will meet the same ones again.
 FEWEST_IDENTITIES = 10
@@ -33,7 +25,7 @@ def _as_numbers(samples: list[Any]) -> Any:
         return sparse.vstack([sample.reshape(1, -1) for sample in samples], format="csr")
     if all(hasattr(sample, "to_frame") and hasattr(sample, "iloc") for sample in samples):
         return sys.modules["pandas"].DataFrame(samples)
-    is_row = isinstance(first, list | tuple | np.ndarray) and np.asarray(first).dtype.kind in "biuf"
+    is_row = isinstance(first, list | tuple | np.ndarray) and as_numbers(first) is not None
     if is_row and all(np.shape(sample) == np.shape(first) for sample in samples):
         return np.array(samples)
     return samples
@@ -41,10 +33,6 @@ def _as_numbers(samples: list[Any]) -> Any:
 
 def _is_table(samples: Any) -> bool:
     return sparse.issparse(samples) or hasattr(samples, "columns")
-
-
-def count(samples: Any) -> int:
-    return samples.shape[0] if hasattr(samples, "shape") else len(samples)
 
 
 def sides_of(pairs: Any) -> tuple[Any, Any]:
@@ -79,12 +67,6 @@ def sides_of(pairs: Any) -> tuple[Any, Any]:
     return first, second
 
 
-def take(samples: Any, rows: Array) -> Any:
-    if hasattr(samples, "shape"):
-        return getattr(samples, "iloc", samples)[rows]
-    return [samples[row] for row in rows]
-
-
 def stacked(first: Any, second: Any) -> Any:
     """Return the first side's samples followed by the second's, in the same kind of container."""
     if not (_is_table(first) or _is_table(second)):
@@ -98,32 +80,13 @@ def stacked(first: Any, second: Any) -> Any:
     return sys.modules["polars"].concat([first, second], how="vertical_relaxed")
 
 
-def _key(sample: Any) -> Any:
-    if isinstance(sample, str | PathLike):
-        return sample
-    values = np.asarray(sample)
-    if values.dtype.kind not in "biuf":
-        return repr(values.tolist())
-    return values.shape, blake2b(values.tobytes(), digest_size=16).digest()
-
-
-def _keys(samples: Any) -> list[Any]:
-    """Return a hashable value for each sample, which is equal for equal samples."""
-    if sparse.issparse(samples):
-        rows = samples.tolil()
-        return [(*columns, *values) for columns, values in zip(rows.rows, rows.data, strict=True)]
-    if hasattr(samples, "columns"):
-        return [_key(row) for row in samples.to_numpy()]
-    return [_key(sample) for sample in samples]
-
-
 def number_samples(first: Any, second: Any) -> tuple[Array, Array]:
     """Number the distinct samples, and return the pairs as those numbers.
 
     The second result holds each distinct sample's row in ``stacked(first, second)``.
     """
     numbers: dict[Any, int] = {}
-    both = zip(_keys(first), _keys(second), strict=True)
+    both = zip(keys_of(first), keys_of(second), strict=True)
     pairs = np.array([[numbers.setdefault(key, len(numbers)) for key in pair] for pair in both])
     rows, sides = np.divmod(np.unique(pairs, return_index=True)[1], 2)
     return pairs, rows + sides * len(pairs)
@@ -133,16 +96,6 @@ def looks_like_classes(groups: Array, similar: Array) -> bool:
     """Say whether one linked group is so large that the groups must be classes, not people."""
     sizes = np.bincount(groups[np.unique(similar)])
     return bool(sizes.max() > LARGEST_PERSON_SHARE * sizes.sum())
-
-
-def copies_among(samples: Any) -> Array:
-    """Return units for distinct samples, in which rows of numbers join their near copies."""
-    rows = samples.to_numpy() if hasattr(samples, "columns") else samples
-    units = np.arange(count(samples))
-    is_numeric = getattr(rows, "ndim", 0) == 2 and rows.dtype.kind == "f"
-    if is_numeric and np.isfinite(rows.sum()):
-        return join_units(units, find_copies(rows))
-    return units
 
 
 def split_pairs(

@@ -9,7 +9,7 @@ from scipy.spatial.distance import pdist
 from sklearn.preprocessing import normalize
 from torch import nn
 
-from metriclearn import Siamese, load, save
+from metriclearn import PrototypeClassifier, Siamese, load, save
 from metriclearn.metrics import map_at_r
 
 head = partial(Siamese, nn.Identity(), random_state=0)
@@ -57,10 +57,45 @@ def test_the_start_is_kept_if_no_epoch_beats_it(tmp_path):
     assert loaded.partial_fit(X, y).n_steps_ == 4
 
 
-def test_few_classes_train_to_the_end():
+@pytest.mark.parametrize("n_classes", [2, 4, 5, 12])
+def test_a_head_on_few_classes_does_not_harm_later_ones(n_classes):
+    X, y = features(1.5)
+    X, old = np.hstack([X, features(1, seed=1)[0], X[:, ::-1]]), y < n_classes
+    model = head(max_time=30).fit(X[old], y[old])
+    assert (model.early_stopping_, model.width_, model.n_components_) == (n_classes > 4, None, 144)
+    assert n_classes > 4 or model.n_steps_ == 10
+    gain = map_at_r(model.transform(X[~old]), y[~old]) - map_at_r(normalize(X[~old]), y[~old])
+    assert gain > -0.02
+
+
+def test_a_perfect_score_on_few_held_out_classes_buys_no_steps():
+    y = np.arange(60) % 6
+    X = np.eye(20)[y] + 0.1 * np.random.default_rng(0).normal(size=(60, 20))
+    model = head(n_iter_no_change=2).fit(X, y)
+    assert (model.best_validation_score_, model.best_epoch_) == (1, 0)
+
+
+def test_classes_that_copies_link_are_not_held_out():
     X, y = features(1)
-    model = head(max_epochs=2).fit(X[y < 10], y[y < 10])
-    assert (model.early_stopping_, model.width_, model.scheduler_) == (False, 256, "linear")
+    X[:48:8] = X[0]
+    assert head().fit(X[:48], y[:48]).n_steps_ == 10
+
+
+def test_a_head_for_known_classes_trains_to_the_end():
+    X, y = features(1)
+    model = head(max_epochs=12, early_stopping=False).fit(np.tile(X, 3)[:24], y[:24])
+    assert (model.n_steps_, model.width_, model.n_components_) == (12, 256, 128)
+
+
+@pytest.mark.parametrize("n_each", [1, 3])
+def test_a_classifier_around_a_head_takes_later_classes(tmp_path, n_each):
+    X, y = features(1)
+    shown, old = np.arange(480) % 8 < n_each, y < 6
+    classifier = PrototypeClassifier(head(n_iter_no_change=1, checkpoint=tmp_path / "state"))
+    classifier.fit(X[shown & old], y[shown & old]).partial_fit(X[shown & ~old], y[shown & ~old])
+    raw = PrototypeClassifier().fit(X[shown], y[shown]).score(X[~shown], y[~shown])
+    assert classifier.score(X[~shown], y[~shown]) > raw - 0.03
+    assert classifier.model_.n_iter_ > 0
 
 
 def test_a_refit_uses_every_class_and_features_are_still_computed_once():

@@ -180,6 +180,7 @@ class Fit:
         if self._end_epoch is not None:
             trainer.end_epoch = partial(self._call_back, towers, trainer.criterion.loss)
         trainer.best.tolerance = plan.stopping.tolerance
+        trainer.best.needs_gain = plan.stopping.from_start and not plan.stopping.tolerance
         if plan.stopping.from_start:
             trainer.score_start()
         if saver is not None and self._saved is not None:

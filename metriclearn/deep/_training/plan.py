@@ -23,7 +23,7 @@ from metriclearn.deep._training.criterion import HEADS, LOSSES, PROXY_LOSSES, Cr
 from metriclearn.deep._training.optimisation import TAKE_MUON, OptimisationConfig
 from metriclearn.deep._training.supervision import LabelSupervision, Supervision
 from metriclearn.deep._training.trainer import Entry, TrainingConfig
-from metriclearn.deep._training.validation import MANY_CLASSES, HoldOut, n_usable_classes
+from metriclearn.deep._training.validation import MANY_CLASSES, HoldOut, n_classes_to_hold_out
 from metriclearn.deep.losses import ClassificationLoss, VerificationLoss
 from metriclearn.deep.networks import CNN, MLP, SequenceNetwork, SignalNetwork, TextNetwork
 from metriclearn.validation import find_copies
@@ -33,6 +33,8 @@ from metriclearn.validation import find_copies
 HEAD_STEP = 0.01
 # A few held-out classes cannot tell closer scores apart, and trained ones gain from more steps.
 HEAD_TOLERANCE = 0.005
+# With fewer classes, none can be spared to show what a head does to others, so it takes few steps.
+FEWEST_CLASSES, BRIEF_STEPS = 5, 10
 # The attribute in which each network keeps the strength of its input noise.
 _NOISE = {MLP: "noise", SignalNetwork: "noise", TextNetwork: "dropout", SequenceNetwork: "masking"}
 # These parameters change how a fit runs, and not its result.
@@ -90,6 +92,7 @@ class Stopping(NamedTuple):
     refits: bool
     from_start: bool  # whether the untrained weights compete
     tolerance: float
+    is_brief: bool  # whether it stops after BRIEF_STEPS
 
 
 def _copies_in(samples: Any) -> Array:
@@ -129,7 +132,8 @@ class Plan:
         self.classes, self.labels = self._number_classes(classes)
         self.stopping = self._choose_stopping()
         # A head that does not train to the end of a schedule is linear, and moves slowly.
-        self.is_gentle = parameters._trains_only_a_head() and (self.stopping.is_early or is_partial)
+        is_cut_short = self.stopping.is_early or self.stopping.is_brief or is_partial
+        self.is_gentle = parameters._trains_only_a_head() and is_cut_short
         settings = parameters.get_params() | {"early_stopping": self.stopping.is_early}
         compared = _OF_OPTIMISER if self.checkpoint is None else settings.keys() - set(_INCIDENTAL)
         self.description = {name: describe(settings[name]) for name in compared}
@@ -159,12 +163,25 @@ class Plan:
         numbers |= {name: number for number, name in enumerate(new, start=len(numbers))}
         return list(numbers), np.array([numbers[name] for name in data.names.tolist()])[data.codes]
 
+    def _kept_together(self) -> HoldOut:
+        """Find the rows that no hold-out may part."""
+        first, *others = map(_copies_in, self.data.domains)
+        copies = np.concatenate([first, *(len(first) + other for other in others)])
+        return HoldOut(copies=copies, groups=getattr(self.data, "groups", None))
+
     def _choose_stopping(self) -> Stopping:
         given, labels, has_validation_data = self.parameters, self.labels, bool(self.validation)
         is_new_head = given._trains_only_a_head() and self.earlier is None
-        guards = is_new_head and labels is not None and n_usable_classes(labels) >= MANY_CLASSES
+        may_stop = bool(given.early_stopping) and not self.is_partial
+        hold_out, n_classes, is_brief = HoldOut(), 0, False
+        if is_new_head and labels is not None:
+            n_classes = int(np.count_nonzero(np.bincount(labels) > 1))
+            if may_stop and not has_validation_data:
+                n_classes = n_classes_to_hold_out(labels, hold_out := self._kept_together())
+                is_brief = n_classes < FEWEST_CLASSES and given.early_stopping == "auto"
+        guards = n_classes >= FEWEST_CLASSES
         if given.early_stopping == "auto":
-            is_early = (has_validation_data or guards) and not self.is_partial
+            is_early = (has_validation_data or guards) and may_stop
         elif (is_early := bool(given.early_stopping)) and self.is_partial:
             raise ValueError("partial_fit trains one epoch, so it cannot stop early.")
         holds_out = is_early and not has_validation_data
@@ -177,14 +194,17 @@ class Plan:
         if scoring == "auto":
             scoring = "map_at_r" if guards else "auc"
         refits = holds_out and (is_new_head if given.refit == "auto" else bool(given.refit))
-        hold_out = HoldOut(given.validation_fraction * holds_out, split, scoring)
-        if holds_out:
-            first, *others = map(_copies_in, self.data.domains)
-            copies = np.concatenate([first, *(len(first) + other for other in others)])
-            hold_out = hold_out._replace(copies=copies, groups=getattr(self.data, "groups", None))
-        tolerance = given.score_tolerance
-        tolerance = HEAD_TOLERANCE * is_new_head if tolerance == "auto" else float(tolerance)
-        return Stopping(is_early, hold_out, refits, is_early and is_new_head, tolerance)
+        if not holds_out:
+            hold_out = HoldOut()
+        elif hold_out.copies is None:
+            hold_out = self._kept_together()
+        fraction = given.validation_fraction * holds_out
+        hold_out = hold_out._replace(fraction=fraction, split=split, scoring=scoring)
+        if (tolerance := given.score_tolerance) == "auto":
+            is_cautious = holds_out and guards and n_classes < MANY_CLASSES
+            tolerance = HEAD_TOLERANCE * (is_new_head and not is_cautious)
+        from_start = is_early and is_new_head
+        return Stopping(is_early, hold_out, refits, from_start, float(tolerance), is_brief)
 
     def _continuing(self, names: tuple[str, ...]) -> Continuation | None:
         """Return the last call's continuation, unless one of these parameters has changed."""
@@ -268,6 +288,8 @@ class Plan:
     ) -> TrainingConfig:
         given, parts = self.parameters, [part for each in encoders for part in each.modules()]
         budget = Budget.of(given.max_epochs, given.max_time, n_batches, self.is_gentle)
+        if self.stopping.is_brief:
+            budget = budget._replace(n_steps=min(budget.n_steps, BRIEF_STEPS))
         if (precision := given.precision) == "auto":
             is_heavy = any(isinstance(part, CNN | Backbone) for part in parts)
             precision = "bfloat16" if is_heavy and supports_bfloat16(device) else "float32"

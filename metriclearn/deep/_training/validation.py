@@ -82,15 +82,33 @@ def validation_of(
     return ValidationQueries(np.append(rows, others), labels)
 
 
-def n_usable_classes(codes: Array) -> int:
-    return int(np.count_nonzero(np.bincount(codes) > 1))
-
-
 def choose_split(codes: Array) -> str:
     """Hold out whole classes if they are many, and outnumber the rows of a typical one."""
     sizes = np.bincount(codes)
     has_many = len(sizes := sizes[sizes > 1]) >= MANY_CLASSES and len(sizes) > np.median(sizes)
     return "classes" if has_many else "rows"
+
+
+def _distinct_rows(codes: Array, copies: Array) -> Array:
+    """A copy is always nearest, so only one of them is scored."""
+    return np.sort(np.unique(np.column_stack([copies, codes]), axis=0, return_index=True)[1])
+
+
+def _whole_classes(codes: Array, distinct: Array, options: HoldOut) -> tuple[Array, Array]:
+    """Return units that part no class, and the distinct rows that have a positive."""
+    units = codes if options.copies is None else join_units(codes, options.copies)
+    if options.groups is not None:
+        # Groups that run across most classes, as writers do across letters, cannot stay whole.
+        joined = join_units(units, options.groups)
+        units = joined if 2 * joined.max() > codes.max() else units
+    return units, distinct[np.bincount(codes[distinct])[codes[distinct]] > 1]
+
+
+def n_classes_to_hold_out(codes: Array, options: HoldOut) -> int:
+    """Count the classes that could be held out and scored, each without any of the others."""
+    assert options.copies is not None
+    units, rows = _whole_classes(codes, _distinct_rows(codes, options.copies), options)
+    return len(np.unique(units[rows]))
 
 
 def hold_out_labelled(
@@ -100,14 +118,10 @@ def hold_out_labelled(
     units = copies = np.arange(len(codes)) if options.copies is None else options.copies
     if options.groups is not None:
         units = join_units(copies, options.groups)
-    # A copy is always nearest, so only one of them is scored.
-    distinct = np.sort(np.unique(np.column_stack([copies, codes]), axis=0, return_index=True)[1])
+    distinct = _distinct_rows(codes, copies)
     split = choose_split(codes[distinct]) if options.split == "auto" else options.split
     if split == "classes":
-        # Groups that run across most classes, as writers do across letters, cannot stay whole.
-        joined = join_units(codes, units)
-        units = joined if 2 * joined.max() > codes.max() else join_units(codes, copies)
-        rows, strata = distinct[np.bincount(codes[distinct])[codes[distinct]] > 1], None
+        (units, rows), strata = _whole_classes(codes, distinct, options), None
     else:
         rows, strata = distinct, codes[distinct]
     if len(rows):
@@ -130,10 +144,13 @@ class BestEpoch:
     improved_at: int = 0
     weights: dict[str, Tensor] | None = None
     augmentation: Any = None  # the outcome of its "auto" options, as these weights knew it
+    needs_gain: bool = False  # whether a tie goes to the earlier weights
 
     def update(self, score: float, epoch: int, model: nn.Module, augmentation: Any) -> None:
         if score > self.highest:
             self.highest, self.improved_at = score, epoch
-        if score >= self.highest - self.tolerance:
+        if self.improved_at == epoch or (
+            score >= self.highest - self.tolerance and not self.needs_gain
+        ):
             self.score, self.epoch, self.augmentation = score, epoch, augmentation
             self.weights = copy.deepcopy(model.state_dict())
