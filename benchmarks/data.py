@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn import datasets
 from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 from sklearn.model_selection import StratifiedShuffleSplit, train_test_split
 
 ACCURACY_SETS = [
@@ -74,6 +76,16 @@ class DataSets:
         jitter = 1e-4 * X.std(axis=0) * np.random.RandomState(0).randn(*X.shape)
         return Split(*train_test_split(X + jitter, y, test_size=0.3, stratify=y, random_state=0))
 
+    def full_width(self, name: str) -> Split:
+        """At most 10,000 training rows with all their features. Texts become sparse TF-IDF rows."""
+        arrays = self.arrays(name)
+        X, y, held = arrays["X"], arrays["y"].astype(int), arrays["is_test"]
+        if X.dtype.kind == "U":
+            words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
+            return Split(words.fit_transform(X[~held]), words.transform(X[held]), y[~held], y[held])
+        X = X / float(abs(X).max())
+        return Split(X[~held][:10_000], X[held], y[~held][:10_000], y[held])
+
     def small_splits(self, name: str) -> list[Split]:
         """Unscaled 70/30 splits of at most 2,500 rows and 100 principal components."""
         return [split for split, _ in self.small_splits_with_rows(name)]
@@ -108,6 +120,17 @@ def gaussian_classes(n_rows: int, n_features: int, apart: float) -> dict[str, An
     generator, y = np.random.default_rng(0), np.arange(n_rows) % 10
     means = apart * generator.normal(size=(10, n_features))
     return {"X": means[y] + generator.normal(size=(n_rows, n_features)), "y": y}
+
+
+def sparse_topics(n_rows: int, n_features: int) -> dict[str, Any]:
+    """TF-IDF rows of 50 words by Zipf's law. A fifth of them follow their class's own ranking."""
+    generator, y = np.random.default_rng(0), np.arange(n_rows) % 20
+    rankings = np.array([generator.permutation(n_features) for _ in range(20)])
+    ranks = ((n_features / 10) ** generator.random((n_rows, 50)) * 10).astype(int) - 10
+    words = np.where(generator.random(ranks.shape) < 0.2, rankings[y[:, None], ranks], ranks)
+    entries = np.ones(words.size), (np.repeat(np.arange(n_rows), 50), words.ravel())
+    counts = sparse.csr_array(entries, (n_rows, n_features))
+    return {"X": TfidfTransformer().fit_transform(counts), "y": y}
 
 
 # Fitted first and untimed, to load the compiled kernels.

@@ -86,6 +86,14 @@ def psd_factor(matrix: Array) -> Array:
     return np.sqrt(np.maximum(values, 0))[:, None] * vectors.T
 
 
+def in_zeros(rows: Array, columns: Array | slice, n_rows: int, n_columns: int) -> Array:
+    """Put the leading rows of a map into some columns of a matrix of zeros."""
+    # In C order, SciPy would copy a wide map for every product with sparse rows.
+    matrix = np.zeros((n_rows, n_columns), order="F" if n_columns > 16 * n_rows else "C")
+    matrix[: len(rows), columns] = rows
+    return matrix
+
+
 def fix_signs(rows: Array) -> Array:
     """Make each row's largest entry positive."""
     largest = rows[np.arange(len(rows)), np.abs(rows).argmax(axis=1)]

@@ -185,13 +185,16 @@ class LinearLearner(_Centring, MetricLearner):
                 f"make_pipeline(TableEncoder(), {type(self).__name__}())."
             ) from error
 
+    def _default_components(self, X: Samples) -> int:
+        return X.shape[1]
+
     def _validate_training_samples(self, X: SamplesLike) -> tuple[Samples, int]:
         """Return the samples in float64, and the number of components to learn."""
         check_count("n_components", self.n_components, allow_none=True)
         check_flag("center", self.center)
         X = self._validate_numbers(in_fixed_order(X), order="C", ensure_min_samples=2)
         n_rows, n_features = X.shape
-        n_components = self.n_components or n_features
+        n_components = self.n_components or self._default_components(X)
         if n_components > n_features:
             raise ValueError(f"n_components={n_components} exceeds the {n_features} features of X.")
         if n_components * n_features > MOST_COMPONENT_ENTRIES:
@@ -250,6 +253,12 @@ class LinearLearner(_Centring, MetricLearner):
         variances = self._moments("feature_importances_")[1]
         moves = variances * squared_norms(self.components_.T)
         return moves / (moves.sum() or 1.0)
+
+    @property
+    def n_components_(self) -> int:
+        """The number of rows of ``components_``, and so of columns that ``transform`` returns."""
+        check_is_fitted(self, "components_")
+        return len(self.components_)
 
     @property
     def _n_features_out(self) -> int:

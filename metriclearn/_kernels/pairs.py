@@ -133,6 +133,31 @@ def gather_partners(
 
 
 @kernel
+def add_forces(
+    points: Array, first: int, starts: Array, partners: Array, weights: Array, forces: Array
+) -> None:
+    """Add each pair's weighted difference to its row's force, and take it from its partner's."""
+    for row in range(first, first + len(starts) - 1):
+        for pair in range(starts[row - first], starts[row - first + 1]):
+            weight, partner = weights[pair], partners[pair]
+            if weight != 0:
+                _add_multiple(forces, row, weight, points, row)
+                _add_multiple(forces, row, -weight, points, partner)
+                _add_multiple(forces, partner, weight, points, partner)
+                _add_multiple(forces, partner, -weight, points, row)
+
+
+@kernel
+def sparse_product(starts: Array, columns: Array, values: Array, matrix: Array, out: Array) -> None:
+    """Add compressed sparse rows times a padded matrix to ``out``, faster than SciPy does."""
+    last = len(columns) - 1
+    for row in range(len(out)):
+        for entry in range(starts[row], starts[row + 1]):
+            _prefetch(matrix, columns[min(entry + 4, last)])
+            _add_multiple(out, row, values[entry], matrix, columns[entry])
+
+
+@kernel
 def add_own_share(points: Array, first: int, degrees: Array, sums: Array) -> None:
     """Add each row times half its degree, summed over the rows of ``degrees``, to ``sums``."""
     for row in range(len(sums)):

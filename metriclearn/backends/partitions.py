@@ -122,9 +122,10 @@ class Partitions:
         n_rows, n_features = X.shape
         self.n_features = n_features
         codes = encode_labels(y, n_rows)[1]
-        blocks = row_blocks(
-            n_rows, max(2048, min(n_rows // 8 + 1, PARTITION_ENTRIES // n_features))
-        )
+        # Very wide sparse rows are mapped to few columns, and a partition has a cost per feature.
+        is_thin = sparse.issparse(X) and n_features > 4096
+        width = 128 + X.nnz // n_rows if is_thin else n_features
+        blocks = row_blocks(n_rows, max(2048, min(n_rows // 8 + 1, PARTITION_ENTRIES // width)))
         rows, labels = ([values[block] for block in blocks] for values in (X, codes))
         if self._on_dask:
             rows, labels = self._sent_once(rows), self._sent_once(labels)

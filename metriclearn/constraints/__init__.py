@@ -16,6 +16,7 @@ from metriclearn.constraints._impostors import (
     ImpostorSearch as ImpostorSearch,
     farthest_target as farthest_target,
     impostors,
+    merged as merged,
 )
 from metriclearn.constraints._nearest import (
     nearest_pairs as nearest_pairs,

@@ -38,6 +38,17 @@ def farthest_target(targets: PairList, squared_distances: Array) -> Array:
     return farthest
 
 
+def merged(class_ranges: Array, *found: PairList) -> PairList:
+    """Merge the results of searches for the same rows. Each row's targets stay first."""
+    n_rows, class_starts, last = len(class_ranges), class_ranges[:, 0], found[-1]
+    rows, partners = np.vstack([pairs.to_array() for pairs in found]).T
+    is_impostor = class_starts[rows] != class_starts[partners]
+    keys = np.sort((2 * rows + is_impostor) * n_rows + partners)
+    doubled_rows, partners = np.divmod(keys[np.diff(keys, prepend=-1) > 0], n_rows)
+    counts = np.bincount(doubled_rows // 2 - last.first, minlength=len(last.starts) - 1)
+    return PairList(last.first, starts_of(counts), partners.astype(np.int32))
+
+
 class ImpostorSearch:
     """This search lists each row's targets, and then the impostors within its squared radius."""
 

@@ -33,5 +33,6 @@ from metriclearn.distances._scatter import (
 )
 from metriclearn.distances._segments import Segment as Segment, search_segments as search_segments
 from metriclearn.distances._tree_index import TreeIndex as TreeIndex, fastest_index as fastest_index
+from metriclearn.distances._wide_rows import WideRows as WideRows
 
 __all__ = ["nearest_neighbors", "paired_distances", "pairwise_distances"]

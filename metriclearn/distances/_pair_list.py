@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metriclearn._kernels.pairs import measure_pairs
+from metriclearn._kernels.pairs import add_forces, measure_pairs
 from metriclearn._typing import Array
 
 
@@ -54,3 +54,7 @@ class PairList(NamedTuple):
         out = np.empty(len(self.partners))
         measure_pairs(projected, *self, out)
         return out
+
+    def add_forces(self, projected: Array, weights: Array, forces: Array) -> None:
+        """Add half the gradient of the weighted :meth:`squared_distances` to ``forces``."""
+        add_forces(projected, *self, weights, forces)

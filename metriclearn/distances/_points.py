@@ -18,10 +18,17 @@ from metriclearn.distances._scatter import differences
 WeightedPairs = Callable[[int], Iterable[tuple[PairList, Array]]]
 
 
-def _padded(matrix: Array, n_rows: int, dtype: DTypeLike) -> Array:
+def padded(matrix: Array, n_rows: int, dtype: DTypeLike) -> Array:
     out = np.zeros((n_rows, -(-matrix.shape[1] // LANES) * LANES), dtype)
     out[: len(matrix), : matrix.shape[1]] = matrix
     return out
+
+
+def nearly_centred(X: Samples) -> Samples:
+    """Centre the mostly filled columns of a sparse X, since only their means can be huge."""
+    is_filled = np.bincount(X.indices, minlength=X.shape[1]) > X.shape[0] / 2
+    means = sparse.csr_array((X.mean(axis=0) * is_filled)[None])
+    return X - means[np.zeros(X.shape[0], int)]
 
 
 class Points(ABC):
@@ -69,7 +76,7 @@ class _DensePoints(Points):
         return self._buffers[name][:n_bytes].view(dtype).reshape(self.n_rows, n_columns)
 
     def _times(self, rows: Array, matrix: Array, name: str) -> Array:
-        matrix = _padded(matrix, rows.shape[1], rows.dtype)
+        matrix = padded(matrix, rows.shape[1], rows.dtype)
         out = self._buffer(name, matrix.shape[1], rows.dtype)
         self.workers.map(lambda block: np.matmul(rows[block], matrix, out=out[block]), self.blocks)
         return out
@@ -119,13 +126,10 @@ class _SparsePoints(Points):
 
     def __init__(self, X: Samples, basis: Array, workers: Workers) -> None:
         super().__init__(X.shape[0], basis.shape[1], workers)
-        # Only a mostly filled column can have a mean that dwarfs its spread. It centres cheaply.
-        is_filled = np.bincount(X.indices, minlength=X.shape[1]) > self.n_rows / 2
-        means = sparse.csr_array([X.mean(axis=0) * is_filled])
-        self._X, self._basis = X - means[np.zeros(self.n_rows, int)], basis
+        self._X, self._basis = nearly_centred(X), basis
 
     def project(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
-        projected = self._X @ _padded(self._basis @ factor.T, len(self._basis), np.float64)
+        projected = self._X @ padded(self._basis @ factor.T, len(self._basis), np.float64)
         projected -= projected.mean(axis=0)
         return projected
 

@@ -31,9 +31,11 @@ class FitContext(NamedTuple):
     history: History
     floors: Array
     rarity: float
+    # Orthonormal rows in the scaled features that vary. If given, a metric must lie in their span.
+    subspace: Array | None = None
 
     def working_basis(self) -> WorkingBasis:
-        return WorkingBasis(self.X, self.scales, self.workers)
+        return WorkingBasis(self.X, self.scales, self.workers, subspace=self.subspace)
 
     def floors_in(self, working: WorkingBasis) -> Array:
         """Return the prior's variance floors, or zeros if the coordinates are not the features."""
@@ -80,7 +82,9 @@ def labelled_rows(learner: Any, X: SamplesLike, y: ArrayLike) -> tuple[Samples, 
     return *in_class_order(rows, y), n_components
 
 
-def rows_to_keep(X: Samples, constrained: Array, has_prior: bool) -> Array:
+def rows_to_keep(
+    X: Samples, constrained: Array, has_prior: bool, is_low_rank: bool = False
+) -> Array:
     """Return the sorted rows that constraints name, and with a prior a sample of the others.
 
     The other rows would only cost time, but directions outside the span of the kept rows get no
@@ -89,7 +93,7 @@ def rows_to_keep(X: Samples, constrained: Array, has_prior: bool) -> Array:
     n_rows, n_features = X.shape
     is_kept = np.zeros(n_rows, bool)
     is_kept[constrained] = True
-    if has_prior and n_features <= MOST_DIMENSIONS:
+    if has_prior and (is_low_rank or n_features <= MOST_DIMENSIONS):
         is_kept[:: max(1, n_rows // (n_features + 1000))] = True
     return np.flatnonzero(is_kept)
 
@@ -101,13 +105,14 @@ def distinct_constraints(
     width: int,
     sample_weight: ArrayLike | None,
     has_prior: bool = True,
+    is_low_rank: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Return the rows to keep, each constraint once as indices into them, and its total weight."""
     listed, sample_weight = in_memory(listed, sample_weight)
     indices = check_indices(name, listed, width, X.shape[0])
     weights = check_weights(sample_weight, len(indices))
     indices, copies = np.unique(indices[weights > 0], axis=0, return_inverse=True)
-    rows = rows_to_keep(X, indices, has_prior)
+    rows = rows_to_keep(X, indices, has_prior, is_low_rank)
     return rows, np.searchsorted(rows, indices), np.bincount(copies.ravel(), weights[weights > 0])
 
 

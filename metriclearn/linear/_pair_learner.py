@@ -35,6 +35,7 @@ from metriclearn.linear._fit_context import (
     ranking_tolerance,
     rows_to_keep,
 )
+from metriclearn.linear._low_rank import in_subspace
 from metriclearn.linear._prior import KnownPairs, distinct_pairs
 from metriclearn.solvers.solution import History, Solution
 
@@ -131,6 +132,10 @@ class PairLearner(IterativeLearner):
     def _prior_and_neighbors(self) -> tuple[Any, int | None]:
         return self.prior, self.n_neighbors
 
+    def _is_low_rank(self, X: Samples) -> bool:
+        """Say whether the learner takes these rows in a subspace, for lack of a full matrix."""
+        return False
+
     def _unlinked_pairs(self, X: Samples, similar: Array) -> WeightedPairs:
         groups = group_by_class(linked_groups(similar, X.shape[0]), order_by_content(X))
         if len(groups.sizes) == 1:
@@ -177,7 +182,10 @@ class PairLearner(IterativeLearner):
             dissimilar, n_skipped = _separable(X, dissimilar)
             start = self.components_ if self._starts_warm() else None
             prior, n_neighbors = self._prior_and_neighbors()
+            is_low_rank = self._is_low_rank(X)
             with open_context(self, X, prior, classes) as context:
+                if is_low_rank:
+                    context = in_subspace(context, classes, n_components)
                 if n_neighbors:
                     n_ranking = min(n_components, MOST_RANKING_COMPONENTS)
                     rough = self._limits.for_ranking()
@@ -238,7 +246,8 @@ class PairLearner(IterativeLearner):
                 dissimilar = _separable(X, self._unlinked_pairs(X, similar.pairs))[0]
             if len(similar.pairs) and len(dissimilar.pairs):
                 known = KnownPairs(distinct_pairs(similar.pairs), distinct_pairs(dissimilar.pairs))
-            rows = rows_to_keep(X, np.vstack([similar.pairs, dissimilar.pairs]), self._has_prior)
+            paired, is_low_rank = np.vstack([similar.pairs, dissimilar.pairs]), self._is_low_rank(X)
+            rows = rows_to_keep(X, paired, self._has_prior, is_low_rank)
             if len(rows) < X.shape[0]:
                 positions = np.zeros(X.shape[0], np.intp)
                 positions[rows] = np.arange(len(rows))
@@ -246,6 +255,8 @@ class PairLearner(IterativeLearner):
                 dissimilar = dissimilar._replace(pairs=positions[dissimilar.pairs])
             start = self.components_ if self._starts_warm() else None
             with open_context(self, X, self._prior_and_neighbors()[0], known, rows) as context:
+                if is_low_rank:
+                    context = in_subspace(context, similar, n_components)
                 solution = self._solve(
                     context, similar, dissimilar, start, n_components, self._limits
                 )

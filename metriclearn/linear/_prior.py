@@ -12,7 +12,7 @@ from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_option
 from metriclearn.constraints import ClassRanges
 from metriclearn.distances import own_rows, search_neighbors, squared_differences
-from metriclearn.linear._working_basis import MOST_DIMENSIONS
+from metriclearn.linear._working_basis import MOST_DIMENSIONS, needs_low_rank
 
 PRIORS = ("auto", "diagonal", "isotropic")
 # A feature is rare if less than about this share of the rows differ from its median.
@@ -113,16 +113,18 @@ def _neighbour_errors(
     X: Samples, scales: Array, known: ClassRanges | Array, workers: Workers
 ) -> Array:
     """Measure, on a sample of rows, how far three nearest neighbours differ in class or target."""
+    values = known.of_each_row()[:, 0] if isinstance(known, ClassRanges) else known
+    if X.shape[1] > MOST_DIMENSIONS:
+        step = -(-X.shape[0] // MOST_DIMENSIONS)
+        X, values = X[::step], values[::step]
     n_rows, kept = X.shape[0], np.flatnonzero(scales)
     scaled = (X if scales.all() else X[:, kept]) * scales[kept]
     scaled = scaled.tocsr() if sparse.issparse(scaled) else scaled
     asked = np.arange(0, n_rows, -(-n_rows // 600))
     skipped = own_rows(n_rows)[asked]
     _, nearest = search_neighbors(scaled, scaled[asked], min(3, n_rows - 1), skipped, workers)
-    if not isinstance(known, ClassRanges):
-        return np.abs(known[nearest] - known[asked, None]).sum(axis=1)
-    class_starts = known.of_each_row()[:, 0]
-    return (class_starts[nearest] != class_starts[asked, None]).sum(axis=1)
+    errors = np.abs(values[nearest] - values[asked, None])
+    return (errors > 0 if isinstance(known, ClassRanges) else errors).sum(axis=1)
 
 
 def _misorderings(X: Samples, scales: Array, known: KnownPairs) -> tuple[Array, Array]:
@@ -153,14 +155,19 @@ def choose_prior(X: Samples, kind: str, known: Known | None, workers: Workers) -
 
     Standardising suits mixed units, but among pixels or principal components it makes the faint
     ones as large as the rest. So "auto" keeps the given units where they are plainly better.
+    Very many rare features in like units, such as words, always keep theirs.
     """
     variances = feature_variances(X)
     varies, (spreads, rarity) = variances > 0, feature_spreads(X, variances)
     diagonal = varies / np.where(varies, spreads, 1)
     isotropic = varies / np.sqrt(variances[varies].mean())
-    if isinstance(known, KnownPairs) and np.quantile(spreads[varies], 0.1) < spreads.max() / 100:
+    has_mixed_units = np.quantile(spreads[varies], 0.1) < spreads.max() / 100
+    if isinstance(known, KnownPairs) and has_mixed_units:
         known = None  # pairs cannot show what is lost in features that such units make invisible
-    if kind == "auto" and known is not None and min(X.shape) <= MOST_DIMENSIONS:
+    is_like_text = needs_low_rank(X) and not has_mixed_units and rarity[varies].mean() > 0.5
+    if kind == "auto" and is_like_text:
+        kind = "isotropic"
+    elif kind == "auto" and known is not None:
         kind = "isotropic" if _is_plainly_better(X, isotropic, diagonal, known, workers) else kind
     kind, scales = (kind, isotropic) if kind == "isotropic" else ("diagonal", diagonal)
     return Prior(kind, scales, rarity * (spreads * scales) ** 2, float(rarity[varies].mean()))

@@ -5,13 +5,20 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from metriclearn._linalg import BLOCK_ENTRIES, EPSILON, dense, fix_signs, principal_axes
+from metriclearn._linalg import BLOCK_ENTRIES, EPSILON, dense, fix_signs, in_zeros, principal_axes
 from metriclearn._threads import Workers, row_blocks
 from metriclearn._typing import Array, Samples
 from metriclearn.distances import Scatter, differences, pair_scatter
 
 # Every iteration factorises a square matrix of this side.
 MOST_DIMENSIONS = 4096
+# So few rows span a space in which the full problem is quick, for up to so many features.
+FEW_ROWS, MOST_FEATURES_IF_FEW_ROWS = 1024, 16_384
+
+
+def needs_low_rank(X: Samples) -> bool:
+    n_rows, n_features = X.shape
+    return n_features > (MOST_FEATURES_IF_FEW_ROWS if n_rows <= FEW_ROWS else MOST_DIMENSIONS)
 
 
 def check_dimensions(X: Samples) -> None:
@@ -28,11 +35,19 @@ class WorkingBasis:
 
     The coordinates are the features times ``scales``, without those of scale 0, and centred unless
     they are sparse. With more features than rows, they are instead an orthonormal basis of the
-    rows' span. Distances between the rows are the same either way.
+    rows' span. Distances between the rows are the same either way, but not in a ``subspace``.
     """
 
-    def __init__(self, X: Samples, scales: Array, workers: Workers, reduce: bool = True) -> None:
-        check_dimensions(X)
+    def __init__(
+        self,
+        X: Samples,
+        scales: Array,
+        workers: Workers,
+        reduce: bool = True,
+        subspace: Array | None = None,
+    ) -> None:
+        if subspace is None:
+            check_dimensions(X)
         self._given, self._workers = X, workers
         self._n_features, self._kept = X.shape[1], np.flatnonzero(scales)
         self._scales = scales[self._kept]
@@ -47,7 +62,12 @@ class WorkingBasis:
         self._wide_rows: Samples | None = None
         # The size of the rows' variation outside the coordinates, unless it is rounding error.
         self.omitted = 0.0
-        if reduce and self.rows.shape[1] > self.rows.shape[0]:
+        if subspace is not None:
+            self._wide_rows, self._combinations = subspace, np.eye(len(subspace))
+            self.rows = self.rows @ subspace.T
+            self.rows -= self.rows.mean(axis=0)
+            self._offsets = self._offsets @ subspace.T
+        elif reduce and self.rows.shape[1] > self.rows.shape[0]:
             self._reduce_to_span()
         self.n_dims: int = self.rows.shape[1]
 
@@ -124,9 +144,7 @@ class WorkingBasis:
         """Express a map of the coordinates as a map of the original features."""
         if self._wide_rows is not None:
             factor = (factor @ self._combinations.T) @ self._wide_rows
-        components = np.zeros((len(factor), self._n_features))
-        components[:, self._kept] = factor * self._scales
-        return components
+        return in_zeros(factor * self._scales, self._kept, len(factor), self._n_features)
 
     def from_features(self, components: Array) -> Array:
         """Express a map of the original features as a map of the coordinates."""
@@ -150,6 +168,4 @@ class WorkingBasis:
     def padded(self, factor: Array, n_components: int) -> Array:
         """Return :meth:`components` for a map whose rows are already in order."""
         rows = fix_signs(self.to_features(factor[:n_components]))
-        components = np.zeros((n_components, self._n_features))
-        components[: len(rows)] = rows
-        return components
+        return in_zeros(rows, slice(None), n_components, self._n_features)

@@ -3,13 +3,17 @@
 from dataclasses import KW_ONLY, replace
 from typing import Any
 
-from metriclearn._typing import Array
+import numpy as np
+
+from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_flag, check_number, check_option
 from metriclearn.base import estimator_parameters
 from metriclearn.linear._fit_context import FitContext
+from metriclearn.linear._low_rank import default_rank
 from metriclearn.linear._mmc_problem import DiagonalProblem, FullProblem, Options
 from metriclearn.linear._pair_learner import Limits, PairLearner, WeightedPairs
 from metriclearn.linear._prior import PRIORS, distinct_pairs, scarcity
+from metriclearn.linear._working_basis import needs_low_rank
 from metriclearn.solvers.solution import Solution
 
 SOLVERS = ("auto", "projected_gradient", "cvxpy")
@@ -53,7 +57,8 @@ class MMC(PairLearner):
         After the random pairs, :meth:`fit` learns again from each row's nearest rows of its own
         class and of other classes, this many of each. None or ``alpha=0`` keeps the random pairs.
     n_components : int, optional
-        Keep this many leading components of the optimum. Defaults to the number of features.
+        Keep this many leading components of the optimum. Defaults to the number of features, or
+        past 4,096 of them to a low rank, usually 128.
     solver : {"auto", "projected_gradient", "cvxpy"}, default="auto"
         Both reach the same optimum. "auto" is "projected_gradient", the faster.
     tol : float, default=1e-3
@@ -76,13 +81,15 @@ class MMC(PairLearner):
         The map L, of the size that ``scale`` sets. Its outputs are uncorrelated on the training
         rows, and fall in variance. With ``diagonal=True`` it is a diagonal matrix, or the rows of
         one that give the most variance.
+    n_components_ : int
+        The number of rows of ``components_``.
     alpha_ : float
         The strength that was used.
     objective_ : float
         The objective of the last pass. If ``n_components`` cut the optimum, it is the published
         objective of what is left.
     duality_gap_ : float
-        (objective - proven lower bound) / objective, or NaN if ``n_components`` cut the optimum.
+        (objective - proven lower bound) / objective, or NaN if the rank is limited.
     converged_ : bool
         Whether the last pass met ``tol``.
     n_iter_ : int
@@ -147,6 +154,12 @@ class MMC(PairLearner):
     def _prior_and_neighbors(self) -> tuple[Any, int | None]:
         return (self.prior, self.n_neighbors) if self.alpha else ("diagonal", None)
 
+    def _default_components(self, X: Samples) -> int:
+        return X.shape[1] if self.diagonal else default_rank(X)
+
+    def _is_low_rank(self, X: Samples) -> bool:
+        return needs_low_rank(X) and not self.diagonal
+
     def _solve(
         self,
         context: FitContext,
@@ -168,4 +181,8 @@ class MMC(PairLearner):
         size = (
             dissimilar.weights.sum() ** (0.5 if self.squared else 1) if self.scale == "mean" else 1
         )
+        if context.subspace is not None:  # the bound holds only within it
+            solution = replace(solution, gap=np.nan)
+            for record in context.history.records:
+                record["duality_gap"] = np.nan
         return replace(solution, factor=size * solution.factor)

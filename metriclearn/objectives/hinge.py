@@ -49,6 +49,34 @@ class Hinge(Protocol):
         """Return the violated or nearly violated triplets, their weights and their excesses."""
 
 
+class TripletList:
+    """Weighted triplets, as the distinct ``pairs`` whose squared distances they compare."""
+
+    def __init__(self, triplets: Array, weights: Array, margin: float, n_rows: int) -> None:
+        self._weights, self._margin = weights, margin
+        keys = triplets[:, :1] * n_rows + triplets[:, 1:]
+        distinct, positions = np.unique(keys.ravel(), return_inverse=True)
+        self._target_pair, self._impostor_pair = positions.reshape(-1, 2).T
+        self.pairs = PairList.from_sorted(np.column_stack(np.divmod(distinct, n_rows)), n_rows)
+
+    def shortfalls(self, distances: Array) -> Array:
+        return distances[self._target_pair] - distances[self._impostor_pair]
+
+    def weigh(self, distances: Array, width: float) -> HingeSums:
+        """Sum the hinges, with the gradient with respect to the pairs' squared distances."""
+        excess = self._margin + self.shortfalls(distances)
+        slopes = np.clip(0.5 + excess / width, 0, 1)
+        weighted = self._weights * slopes
+        pair_weights = np.bincount(self._target_pair, weighted, len(distances))
+        pair_weights -= np.bincount(self._impostor_pair, weighted, len(distances))
+        return HingeSums(
+            float(self._weights @ np.maximum(excess, 0)),
+            float(weighted @ (excess + 0.5 * width * (1 - slopes))),
+            float(weighted.sum()),
+            pair_weights,
+        )
+
+
 class ListedHinge:
     """A :class:`Hinge` over listed triplets, all of which are in the working set."""
 
@@ -56,15 +84,10 @@ class ListedHinge:
         self.points, self.margin = points, margin
         self._triplets, self._weights = triplets, weights
         self.least_weight = float(weights.min(initial=np.inf))
-        keys = triplets[:, :1] * points.n_rows + triplets[:, 1:]
-        distinct, positions = np.unique(keys.ravel(), return_inverse=True)
-        self._target_pair, self._impostor_pair = positions.reshape(-1, 2).T
-        pairs = np.column_stack(np.divmod(distinct, points.n_rows))
-        self._pairs = PairList.from_sorted(pairs, points.n_rows)
+        self._list = TripletList(triplets, weights, margin, points.n_rows)
 
-    def _shortfalls(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
-        distances = self.points.measure(factor, self._pairs, dtype)
-        return distances[self._target_pair] - distances[self._impostor_pair]
+    def _shortfalls(self, factor: Array) -> Array:
+        return self._list.shortfalls(self.points.measure(factor, self._list.pairs))
 
     def renew(self, factor: Array, width: float, keep: bool) -> float:
         return self.total(factor)
@@ -77,18 +100,9 @@ class ListedHinge:
         return lambda margin: float(self._weights @ np.maximum(margin + shortfalls, 0))
 
     def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
-        excess = self.margin + self._shortfalls(factor, dtype)
-        slopes = np.clip(0.5 + excess / width, 0, 1)
-        weighted = self._weights * slopes
-        n_pairs = len(self._pairs.partners)
-        pair_weights = np.bincount(self._target_pair, weighted, n_pairs)
-        pair_weights -= np.bincount(self._impostor_pair, weighted, n_pairs)
-        return HingeSums(
-            float(self._weights @ np.maximum(excess, 0)),
-            float(weighted @ (excess + 0.5 * width * (1 - slopes))),
-            float(weighted.sum()),
-            self.points.scatter_of(self._pairs, pair_weights, dtype),
-        )
+        pairs = self._list.pairs
+        sums = self._list.weigh(self.points.measure(factor, pairs, dtype), width)
+        return sums._replace(gradient=self.points.scatter_of(pairs, sums.gradient, dtype))
 
     def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
         excess = self.margin + self._shortfalls(factor)

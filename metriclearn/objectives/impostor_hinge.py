@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 from metriclearn._kernels.hinge import hinge_slopes
 from metriclearn._linalg import principal_axes, squared_norms
 from metriclearn._typing import Array
-from metriclearn.constraints import ImpostorSearch, farthest_target
-from metriclearn.distances import PairList, Points, cheapest_bound, starts_of
+from metriclearn.constraints import ImpostorSearch, farthest_target, merged
+from metriclearn.distances import PairList, Points, cheapest_bound
 from metriclearn.objectives.hinge import HingeSums
 
 # A stored pair takes 4 bytes. Past this many per row, or in all, impostors are not stored.
@@ -116,22 +116,12 @@ class ImpostorHinge:
         stored = [pairs.part(rows) for rows in self.points.blocks]
         if earlier and sum(len(part.partners) for part in earlier) < self._most * len(projected):
             both = list(zip(earlier, stored, strict=True))
-            stored = self.points.workers.map(lambda parts: self._union(*parts), both)
+            stored = self.points.workers.map(lambda parts: merged(self.class_ranges, *parts), both)
         self._stored = stored
         if is_complete:
             return None if is_draft else self._exact_sum(projected, lambda block: [stored[block]])
         self._allowance = min(2 * self._allowance, self._most)
         return None
-
-    def _union(self, old: PairList, new: PairList) -> PairList:
-        """Merge two working sets. Targets sort as if they had their own row, so they stay first."""
-        n_rows, class_starts = self.points.n_rows, self.class_ranges[:, 0]
-        rows, partners = np.vstack([old.to_array(), new.to_array()]).T
-        is_impostor = class_starts[rows] != class_starts[partners]
-        keys = np.sort((2 * rows + is_impostor) * n_rows + partners)
-        doubled_rows, partners = np.divmod(keys[np.diff(keys, prepend=-1) > 0], n_rows)
-        counts = np.bincount(doubled_rows // 2 - new.first, minlength=len(new.starts) - 1)
-        return PairList(new.first, starts_of(counts), partners.astype(np.int32))
 
     def total(self, factor: Array) -> float:
         projected, _, search = self._search(factor, 0, 0)

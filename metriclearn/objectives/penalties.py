@@ -47,7 +47,8 @@ class LogDetPenalty(NamedTuple):
         weighted = factor * self.precision
         upper = cholesky(weighted @ factor.T)
         assert upper is not None  # optimisers accept only finite values
-        return 2 * self.alpha * (weighted - cholesky_inverse(upper) @ weighted)
+        mixture = 2 * self.alpha * (np.eye(len(upper)) - cholesky_inverse(upper))
+        return mixture.astype(factor.dtype, copy=False) @ weighted
 
     def minimum(self, slope: Array) -> float:
         if (upper := cholesky(np.diag(self.precision) + slope / self.alpha)) is None:

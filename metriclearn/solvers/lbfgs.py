@@ -23,10 +23,11 @@ class LBFGS:
     undoes this, so the rows that are dying out, on which the dual bound waits, converge too.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: type = np.float64) -> None:
         size = int(np.prod(shape))
         capacity = int(np.clip(50_000 // size, 5, 50))
-        self._moves, self._changes = np.zeros((2, capacity, size))
+        memory: Array = np.zeros((2, capacity, size), dtype)
+        self._moves, self._changes = memory
         self._products = np.zeros((capacity, capacity))
         self._slots: list[int] = []  # oldest first
         self._preconditioner = np.empty(0)
@@ -39,10 +40,10 @@ class LBFGS:
 
     def _renew_preconditioner(self, factor: Array) -> None:
         gram = factor @ factor.T
-        gram /= max(np.trace(gram) / len(gram), np.finfo(float).tiny)
+        gram /= max(np.trace(gram) / len(gram), np.finfo(gram.dtype).tiny)
         upper = cholesky(gram + 0.4 * np.eye(len(gram)))
         assert upper is not None
-        self._preconditioner = cholesky_inverse(upper)
+        self._preconditioner = cholesky_inverse(upper).astype(factor.dtype)
 
     def _direction(self, factor: Array, gradient: Array) -> Array:
         """Run the two-loop recursion, as triangular solves that spare Python the loops."""
@@ -52,13 +53,14 @@ class LBFGS:
         slots, newest = self._slots, self._slots[-1]
         moves, changes = self._moves[: len(slots)], self._changes[: len(slots)]
         products = self._products[slots][:, slots]
-        first, second = np.empty((2, len(slots)))
+        first, second = np.empty((2, len(slots)), moves.dtype)
         first[slots] = dtrsv(products, (moves @ gradient)[slots])
         direction = self._precondition(gradient - first @ changes)
         direction *= products[-1, -1] / (changes[newest] @ self._precondition(changes[newest]))
         residual = np.diag(products) * first[slots] - (changes @ direction)[slots]
         second[slots] = dtrsv(products, residual, trans=1)
-        return -(direction + second @ moves)
+        direction += second @ moves
+        return np.negative(direction, out=direction)
 
     def _remember(self, move: Array, change: Array) -> None:
         if move @ change <= 1e-12 * np.linalg.norm(move) * np.linalg.norm(change):

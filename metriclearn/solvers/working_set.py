@@ -142,3 +142,39 @@ def minimise_in_rounds(
             recent.clear()
         objective = objective.refined(smoothing, np.float64 if needs_float64 else np.float32)
     return Solution(best, lowest, gap if is_convex else np.nan, gap <= tol, n_iter)
+
+
+def settle_in_rounds(
+    objective: Any,
+    optimiser: Optimiser,
+    factor: Array,
+    tol: float,
+    max_iter: int,
+    history: History,
+    floor: float,
+) -> Solution:
+    """Alternate a choice of constraints with a few steps, until a round gains less than ``tol``.
+
+    The gain is relative to the objective, or to ``floor`` if more, since the optimum may be 0.
+    """
+    best, values, n_iter = factor, [], 0
+    for n_rounds in count():
+        values.append(objective.renew(factor))
+        best = factor if values[-1] == min(values) else best
+        history.record(n_iter, min(values), np.nan)
+        least = tol * max(min(values), floor)
+        # One round may lose only because its working set went stale.
+        has_settled = n_rounds > 1 and (
+            abs(values[-2] - values[-1]) <= least
+            or min(values[:-3] or [np.inf]) - min(values) <= least
+        )
+        if has_settled or n_iter >= max_iter:
+            break
+        point = objective.evaluate(factor)
+        for _ in range(min(max_iter - n_iter, 4 * (n_rounds + 1), 12)):
+            n_iter += 1
+            if (following := optimiser.step(objective, point)) is None:
+                break
+            point = following
+        factor = point.factor
+    return Solution(best, min(values), np.nan, has_settled, n_iter)

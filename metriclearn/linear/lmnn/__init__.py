@@ -1,7 +1,8 @@
 """Large margin nearest neighbour.
 
 ``_estimator`` checks the input and runs the one loop over passes, on rows that are in memory
-(``_in_memory``) or only ever scanned (``_pool``, ``_scans``). ``_pass`` solves each pass.
+(``_in_memory``) or only ever scanned (``_pool``, ``_scans``). ``_pass`` solves each pass, or
+``_low_rank_pass`` if the features are too many for a full matrix.
 """
 
 from metriclearn.linear.lmnn._classifier import LMNNClassifier as LMNNClassifier

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from metriclearn._lazy import is_lazy
 from metriclearn._threads import start_workers
-from metriclearn._typing import Array, SamplesLike
+from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
     check_count,
     check_number,
@@ -27,10 +27,11 @@ from metriclearn.linear._fit_context import (
     open_context,
     ranking_tolerance,
 )
+from metriclearn.linear._low_rank import default_rank, in_subspace
 from metriclearn.linear._prior import PRIORS
-from metriclearn.linear._working_basis import check_dimensions
+from metriclearn.linear._working_basis import needs_low_rank
 from metriclearn.linear.lmnn._in_memory import InMemory
-from metriclearn.linear.lmnn._pass import FromTriplets, PassSolver, Settings
+from metriclearn.linear.lmnn._pass import FromTriplets, Settings
 from metriclearn.linear.lmnn._pool import Pool, class_ranges, first_sample
 from metriclearn.solvers.solution import History, Solution
 
@@ -48,12 +49,15 @@ class Passes(Protocol):
     def is_whole(self) -> bool:
         """Whether the objective of every pass, and not only the last, counts all rows."""
 
+    def first_map(self) -> Array | None:
+        """Return the map that the first pass starts from, or None for the prior."""
+
     def choose_targets(self, factor: Array | None, n_neighbors: int, /) -> None:
         """Choose the targets under a map, or under the prior if there is none yet."""
 
     def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution: ...
     def from_features(self, components: Array) -> Array: ...
-    def to_features(self, factor: Array, is_last: bool) -> Array: ...
+    def components(self, factor: Array) -> Array: ...
 
 
 @estimator_parameters
@@ -125,9 +129,10 @@ class BaseLMNN(IterativeLearner):
             else:
                 X, classes, n_components = labelled_rows(self, X, y)
                 check_class_sizes(classes.sizes, self.n_neighbors)
+                settings = self._settings(X, n_components, self.backend)
                 with open_context(self, X, self._prior, classes) as context:
-                    solver = PassSolver(context, self._settings(n_components, self.backend))
-                    outcome = self._run_passes(InMemory(solver, classes, X), self.n_passes)
+                    passes = InMemory(context, settings, classes)
+                    outcome = self._run_passes(passes, settings, self.n_passes)
             self._store(*outcome)
         return self
 
@@ -135,40 +140,55 @@ class BaseLMNN(IterativeLearner):
     def _prior(self) -> str:
         return self.prior if self.alpha else "diagonal"
 
-    def _settings(self, n_components: int, backend: str) -> Settings:
+    def _default_components(self, X: Samples) -> int:
+        return default_rank(X)
+
+    def _settings(self, X: Samples, n_components: int, backend: str) -> Settings:
+        is_low_rank = needs_low_rank(X)
+        if is_low_rank and (backend != "threads" or self.solver not in ("auto", "lbfgs")):
+            raise ValueError(
+                f"With {X.shape[1]:,} features, LMNN learns a low-rank map, which needs "
+                "solver='auto' and backend='threads'."
+            )
         margin, push, alpha = map(float, (self.margin, self.push_weight, self.alpha))
-        return Settings(
-            n_components, margin, push, alpha, self.solver, self.max_iter, backend, self.device
-        )
+        solving = self.solver, self.max_iter, backend, self.device, is_low_rank
+        return Settings(n_components, margin, push, alpha, *solving)
 
     def _run_on_partitions(self, X: SamplesLike, data: Partitions, n_anchors: int) -> Outcome:
         sample = first_sample(data, n_anchors, make_generator(self.random_state))
         rows, n_components = self._validate_training_samples(sample.rows.values)
-        check_dimensions(rows)
+        settings = self._settings(rows, n_components, "threads")
         self._check_columns(X, reset=True)
         self.mean_, self.var_ = sample.means, sample.variances
-        with open_context(self, rows, self._prior, class_ranges(sample.rows)) as context:
-            pool = Pool(data, sample, context, self._settings(n_components, "threads"))
-            return self._run_passes(pool, self.n_passes, np.sort(sample.anchors))
+        classes = class_ranges(sample.rows)
+        with open_context(self, rows, self._prior, classes) as context:
+            if settings.is_low_rank:  # a sample of anchors is too small to weigh each feature
+                context = in_subspace(context, classes, n_components)
+            pool = Pool(data, sample, context, settings)
+            return self._run_passes(pool, settings, self.n_passes, np.sort(sample.anchors))
 
-    def _run_passes(self, passes: Passes, n_passes: int, anchors: Array | None = None) -> Outcome:
+    def _run_passes(
+        self, passes: Passes, settings: Settings, n_passes: int, anchors: Array | None = None
+    ) -> Outcome:
         """Choose targets and solve for them, in turn. A warm pass starts where its like ended."""
         starts: list[Array] = (
             [*self._earlier_passes, self.components_] if self._starts_warm() else []
         )
-        factor, earlier = None, []
+        factor, earlier = passes.first_map(), []
         for index in range(n_passes):
             passes.choose_targets(factor, self.n_neighbors)
-            start = passes.from_features(starts[index]) if index < len(starts) else factor
+            factor = passes.from_features(starts[index]) if index < len(starts) else factor
             is_last = index + 1 == n_passes
             tol = self.tol if is_last else ranking_tolerance(self.tol)
-            solution = passes.solve(start, tol, is_last)
+            solution = passes.solve(factor, tol, is_last)
+            factor = solution.factor
             if is_last or (solution.objective == 0 and passes.is_whole):  # nothing is left to rank
                 break
-            earlier.append(passes.to_features(factor := solution.factor, is_last=False))
+            if not settings.is_low_rank:  # each wide map would add much to a saved file
+                earlier.append(passes.components(factor))
         self._earlier_passes: list[Array] = earlier
         self.anchors_ = anchors
-        return passes.to_features(solution.factor, is_last=True), solution, passes.history
+        return passes.components(solution.factor), solution, passes.history
 
 
 class LMNN(BaseLMNN):
@@ -207,8 +227,8 @@ class LMNN(BaseLMNN):
         Sum the loss over a stratified sample of this many rows. Their targets and impostors still
         come from all rows, so the time grows in proportion to the rows. Defaults to every row.
     n_components : int, optional
-        The number of rows of ``components_``. Defaults to the number of features. Fewer make the
-        problem non-convex.
+        The number of rows of ``components_``. Fewer than the features make the problem non-convex.
+        Defaults to the number of features, or past 4,096 of them to a low rank, usually 128.
     solver : {"auto", "lbfgs", "projected_gradient", "cvxpy"}, default="auto"
         All reach the same optimum. "auto" is "lbfgs", the fastest.
     tol : float, default=1e-2
@@ -234,12 +254,15 @@ class LMNN(BaseLMNN):
     components_ : ndarray of shape (n_components, n_features)
         The map L, for which A = LᵀL. Its outputs are uncorrelated on the training rows, and fall in
         variance.
+    n_components_ : int
+        The number of rows of ``components_``.
     anchors_ : ndarray of int, or None
         The rows over which the loss was summed, or None if it was over all.
     objective_ : float
-        The objective of the last pass, over every triplet.
+        The objective of the last pass, over every triplet. The low-rank map of very many features
+        counts the nearest impostors, up to 64 for each row on average.
     duality_gap_ : float
-        (objective - proven lower bound) / objective, or NaN if ``n_components`` limits the rank.
+        (objective - proven lower bound) / objective, or NaN if the rank is limited.
     converged_ : bool
         Whether the last pass met ``tol``.
     n_iter_ : int
@@ -300,13 +323,13 @@ class LMNN(BaseLMNN):
         with unchanged_on_error(self):
             self._check_parameters()
             X, n_components = self._validate_training_samples(X)
+            settings = self._settings(X, n_components, "threads")
             rows, listed, weights = distinct_constraints(
-                "triplets", X, triplets, 3, sample_weight, has_prior=self.alpha > 0
+                "triplets", X, triplets, 3, sample_weight, self.alpha > 0, settings.is_low_rank
             )
             targets = PairList.from_sorted(np.unique(listed[:, :2], axis=0), len(rows))
             with open_context(self, X, self._prior, None, rows) as context:
-                solver = PassSolver(context, self._settings(n_components, "threads"))
-                known = FromTriplets(targets, listed, weights)
-                outcome = self._run_passes(InMemory(solver, known, X), 1)
+                passes = InMemory(context, settings, FromTriplets(targets, listed, weights))
+                outcome = self._run_passes(passes, settings, 1)
             self._store(*outcome)
         return self

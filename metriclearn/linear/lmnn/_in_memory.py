@@ -2,46 +2,46 @@
 
 from metriclearn._typing import Array, Samples
 from metriclearn.constraints import ClassRanges, find_targets
-from metriclearn.linear.lmnn._pass import FromLabels, FromTriplets, PassSolver
+from metriclearn.linear._fit_context import FitContext
+from metriclearn.linear.lmnn._low_rank_pass import LowRankSolver
+from metriclearn.linear.lmnn._pass import FromLabels, FromTriplets, PassSolver, Settings
 from metriclearn.solvers.solution import Solution
 
 
 class InMemory:
-    """Passes whose starts and solutions are maps of the solver's working basis.
+    """Passes whose starts and solutions are maps of the solver's coordinates.
 
-    Without a prior, the first targets are the nearest among the rows as they were ``given``.
+    Without a prior or a first map, the first targets are the nearest among the rows as given.
     """
 
     is_whole = True
 
     def __init__(
-        self, solver: PassSolver, known: ClassRanges | FromTriplets, given: Samples
+        self, context: FitContext, settings: Settings, known: ClassRanges | FromTriplets
     ) -> None:
-        self._solver, self._known, self._given = solver, known, given
+        self._solver = (LowRankSolver if settings.is_low_rank else PassSolver)(context, settings)
+        self._known = known
+        self._given: Samples = context.X
         self._supervision: FromLabels | FromTriplets
-        self.history = solver.history
+        self.history = context.history
+
+    def first_map(self) -> Array | None:
+        return self._solver.first_map(self._known)
 
     def choose_targets(self, factor: Array | None, n_neighbors: int) -> None:
         if isinstance(self._known, FromTriplets):
             self._supervision = self._known
             return
-        solver, rows = self._solver, self._solver.working.rows
-        space = (
-            rows @ factor.T
-            if factor is not None
-            else rows
-            if solver.settings.alpha
-            else self._given
-        )
-        targets = find_targets(space, self._known, n_neighbors, solver.workers)
+        is_as_given = factor is None and not self._solver.settings.alpha
+        space = self._given if is_as_given else self._solver.mapped(factor)
+        targets = find_targets(space, self._known, n_neighbors, self._solver.workers)
         self._supervision = FromLabels(targets, self._known)
 
     def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution:
         return self._solver.solve(self._supervision, start, tol)
 
     def from_features(self, components: Array) -> Array:
-        return self._solver.working.from_features(components)
+        return self._solver.from_features(components)
 
-    def to_features(self, factor: Array, is_last: bool) -> Array:
-        working, n_components = self._solver.working, self._solver.settings.n_components
-        return working.components(factor, n_components) if is_last else working.to_features(factor)
+    def components(self, factor: Array) -> Array:
+        return self._solver.components(factor)

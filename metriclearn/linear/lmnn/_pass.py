@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from metriclearn._linalg import principal_axes, psd_factor
-from metriclearn._typing import Array
+from metriclearn._typing import Array, Samples
 from metriclearn.backends import open_backend
 from metriclearn.constraints import ClassRanges
 from metriclearn.convex import check_size
@@ -86,6 +86,7 @@ class Settings(NamedTuple):
     max_iter: int
     backend: str
     device: Any
+    is_low_rank: bool
 
 
 class PassSolver:
@@ -95,6 +96,19 @@ class PassSolver:
         self.settings, self.workers, self.history = settings, context.workers, context.history
         self.working = context.working_basis()
         self.backend = open_backend(settings.backend, self.working.rows, settings.device)
+
+    def first_map(self, known: ClassRanges | FromTriplets) -> Array | None:
+        """Return the map that chooses the first targets, or None for the prior."""
+        return None
+
+    def mapped(self, factor: Array | None) -> Samples:
+        return self.working.rows if factor is None else self.working.rows @ factor.T
+
+    def from_features(self, components: Array) -> Array:
+        return self.working.from_features(components)
+
+    def components(self, factor: Array) -> Array:
+        return self.working.components(factor, self.settings.n_components)
 
     def solve(self, supervision: Supervision, start: Array | None, tol: float) -> Solution:
         pairs = supervision.targets.to_array()

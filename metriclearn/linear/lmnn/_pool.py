@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from metriclearn._linalg import map_rows, squared_norms
+from metriclearn._linalg import in_zeros, map_rows, squared_norms
 from metriclearn._typing import Array
 from metriclearn.backends.partitions import Partition, Partitions
 from metriclearn.constraints import ClassRanges
@@ -97,13 +97,22 @@ class Pool:
     def from_features(self, components: Array) -> Array:
         return components
 
-    def to_features(self, factor: Array, is_last: bool) -> Array:
+    def components(self, factor: Array) -> Array:
         return factor
+
+    def first_map(self) -> None:
+        return None
 
     def choose_targets(self, components: Array | None, n_neighbors: int) -> None:
         if components is None:
-            scales = self._context.scales
-            components = np.diag(scales if self._settings.alpha else np.ones(len(scales)))
+            scales, subspace = self._context.scales, self._context.subspace
+            if subspace is None:
+                components = np.diag(scales if self._settings.alpha else np.ones(len(scales)))
+            else:
+                is_kept = scales > 0
+                components = in_zeros(
+                    subspace * scales[is_kept], is_kept, len(subspace), len(scales)
+                )
         mapping = partial(map_rows, components=components, origin=self._origin)
         self._targets = find_targets(self._data, self._anchors, mapping, n_neighbors)
         self._add(self._targets[self._targets >= 0])
@@ -127,20 +136,17 @@ class Pool:
     def _solve(self, start: Array | None, tol: float, max_iter: int) -> Solution:
         """Solve the problem that has only the pool's rows."""
         context = self._context._replace(X=self._rows.values, history=History())
-        if not self._settings.alpha:  # a feature that the first sample holds constant counts too
+        if not self._settings.alpha and context.subspace is None:
+            # A feature that the first sample holds constant counts too.
             prior = choose_prior(context.X.astype(float), "diagonal", None, context.workers)
             context = context._replace(scales=prior.scales)
         solver = PassSolver(context, self._settings._replace(max_iter=max_iter, backend="threads"))
         owners = np.repeat(self._anchors.numbers, (self._targets >= 0).sum(axis=1))
         pairs = self._positions(np.column_stack([owners, self._targets[self._targets >= 0]]))
         supervision = FromLabels(PairList.from_sorted(pairs, len(self)), class_ranges(self._rows))
-        working = solver.working
-        solution = solver.solve(
-            supervision, None if start is None else working.from_features(start), tol
-        )
-        return replace(
-            solution, factor=working.components(solution.factor, self._settings.n_components)
-        )
+        first = None if start is None else solver.from_features(start)
+        solution = solver.solve(supervision, first, tol)
+        return replace(solution, factor=solver.components(solution.factor))
 
     def _question(self, components: Array, most_per_anchor: int | None) -> Question:
         mapping, is_target = self._mapping(components), self._targets >= 0
@@ -189,7 +195,7 @@ class Pool:
             is_convex = not np.isnan(inner.gap)
             gap = relative_gap(objective, inner.objective * (1 - (inner.gap if is_convex else aim)))
             converged = gap <= tol * (1 + 1e-12) and (is_convex or inner.converged)
-            gap = gap if is_convex else np.nan
+            gap = gap if is_convex and self._context.subspace is None else np.nan
             self.history.record(n_iter, objective, gap)
             is_full = offer.hinge > 0 and len(offer.numbers) == 0
             is_stuck = not inner.converged and offer.hinge == 0
