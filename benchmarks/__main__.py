@@ -16,18 +16,17 @@ from benchmarks.suites import (
     search,
     stores,
     tables,
-    tuning,
 )
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(lmnn.lmnn_speed, lmnn.lmnn_scale),
-        *(mmc.mmc_speed, mmc.mmc_clustering, accuracy.accuracy, accuracy.further_accuracy),
+        *(mmc.mmc_speed, mmc.mmc_clustering),
+        *(accuracy.accuracy, accuracy.kernel_scale),
         no_learning.few_pairs,
         networks.networks,
         *(tables.table_errors, tables.table_fits, tables.table_scale),
-        tuning.tuning,
         *(faces.face_pairs, faces.face_door),
         search.search_accuracy,
         *(stores.hnsw_gallery, recognition.false_accepts),

@@ -86,12 +86,8 @@ class DataSets:
         X = X / float(abs(X).max())
         return Split(X[~held][:10_000], X[held], y[~held][:10_000], y[held])
 
-    def small_splits(self, name: str) -> list[Split]:
-        """Unscaled 70/30 splits of at most 2,500 rows and 100 principal components."""
-        return [split for split, _ in self.small_splits_with_rows(name)]
-
-    def small_splits_with_rows(self, name: str) -> list[tuple[Split, np.ndarray]]:
-        """Return each of the small splits with the numbers of its test rows."""
+    def small_splits(self, name: str) -> list[tuple[Split, np.ndarray]]:
+        """Return 70/30 splits of at most 2,500 rows and 100 components, with their test rows."""
         arrays = self.arrays(name)
         n_rows = len(arrays["y"])
         rows = np.random.RandomState(0).permutation(n_rows)[:2500] if n_rows > 2500 else slice(None)

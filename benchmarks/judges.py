@@ -9,15 +9,10 @@ from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from benchmarks.data import Split
 
 
-def knn_mistakes(L: np.ndarray, split: Split) -> np.ndarray:
-    """Mark the test rows that 3-NN gets wrong."""
-    voters = KNeighborsClassifier(3).fit(split.X @ L.T, split.y)
-    return voters.predict(split.X_test @ L.T) != split.y_test
-
-
 def knn_error(L: np.ndarray, split: Split) -> float:
     """Compute the 3-NN test error in percent."""
-    return 100 * float(np.mean(knn_mistakes(L, split)))
+    voters = KNeighborsClassifier(3).fit(split.X @ L.T, split.y)
+    return 100 * float(np.mean(voters.predict(split.X_test @ L.T) != split.y_test))
 
 
 class LMNNObjective:

@@ -21,6 +21,7 @@ from metriclearn.linear import (
     SCML,
     SDML,
     Covariance,
+    KernelLMNN,
     LMNNClassifier,
 )
 from metriclearn.persistence import load, save
@@ -56,6 +57,7 @@ __all__ = [
     "SDML",
     "Covariance",
     "Gallery",
+    "KernelLMNN",
     "LMNNClassifier",
     "MetricClassifier",
     "MetricRegressor",

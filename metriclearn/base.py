@@ -62,6 +62,24 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """Embed the second side of a comparison, which may be another domain."""
         return self._embed(B)
 
+    def _validate_numbers(self, X: SamplesLike, **options: Any) -> Samples:
+        """Return the samples in float64, or name the remedy for a table that is not all numbers."""
+        try:
+            return validate_data(
+                self, check_complete(X), accept_sparse="csr", dtype=np.float64, **options
+            )
+        except (TypeError, ValueError) as error:
+            if not has_gaps_or_text(X):
+                raise
+            if options.get("reset") is False:  # wrong columns are the likelier cause
+                validate_data(self, X, reset=False, skip_check_array=True)
+            cause = str(error).partition("\n")[0].removesuffix(".")
+            raise ValueError(
+                f"{type(self).__name__} needs numbers with no gaps ({cause:.200}). For a table "
+                "with text, dates or missing values, put TableEncoder first, as in "
+                f"make_pipeline(TableEncoder(), {type(self).__name__}())."
+            ) from error
+
     def transform(self, X: SamplesLike) -> Array:
         """Map samples to the learned space.
 
@@ -166,24 +184,6 @@ class LinearLearner(_Centring, MetricLearner):
     components_: Array
     n_components: int | None
     n_features_in_: int
-
-    def _validate_numbers(self, X: SamplesLike, **options: Any) -> Samples:
-        """Return the samples in float64, or name the remedy for a table that is not all numbers."""
-        try:
-            return validate_data(
-                self, check_complete(X), accept_sparse="csr", dtype=np.float64, **options
-            )
-        except (TypeError, ValueError) as error:
-            if not has_gaps_or_text(X):
-                raise
-            if options.get("reset") is False:  # wrong columns are the likelier cause
-                validate_data(self, X, reset=False, skip_check_array=True)
-            cause = str(error).partition("\n")[0].removesuffix(".")
-            raise ValueError(
-                f"{type(self).__name__} needs numbers with no gaps ({cause:.200}). For a table "
-                "with text, dates or missing values, put TableEncoder first, as in "
-                f"make_pipeline(TableEncoder(), {type(self).__name__}())."
-            ) from error
 
     def _default_components(self, X: Samples) -> int:
         return X.shape[1]

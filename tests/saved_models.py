@@ -45,6 +45,7 @@ MODELS = {
     **{kind.__name__: (lambda kind=kind: build(kind).fit(X, Y), X) for kind in LEARNERS},
     "LMNNCV": (lambda: ml.LMNNCV(2, alphas=[1, 10], max_passes=1).fit(FRAME, Y), FRAME),
     "MMCCV": (lambda: ml.MMCCV(n_neighbors=[None, 3], alphas=2, random_state=0).fit(X, Y), X),
+    "KernelLMNN": (lambda: ml.KernelLMNN(n_steps=2).fit(FRAME, Y), FRAME),
     "RFM": (lambda: ml.RFM(n_steps=2).fit(X, Y), X),
     "table": (lambda: ml.MetricClassifier(n_steps=2).fit(FRAME, Y), FRAME),
     "table_vote": (lambda: ml.MetricRegressor(ml.RCA(), rule="knn", n_steps=2).fit(X, Y), X),
@@ -66,7 +67,7 @@ MODELS = {
     "sequence": (lambda: ml.Siamese("sequence", **TINY).fit(TEXTS, Y), TEXTS),
     "towers": (lambda: ml.CrossDomainSiamese(shared=True, **TINY).fit(X, X * 2, Y), X),
 }
-SINCE_FORMAT_2 = ["prototypes", "LMNNCV", "MMCCV", "RFM", "table", "table_vote"]
+SINCE_FORMAT_2 = ["KernelLMNN", "prototypes", "LMNNCV", "MMCCV", "RFM", "table", "table_vote"]
 
 
 def answers(name, model):

@@ -1,9 +1,8 @@
-"""metriclearn's linear learners, and the parts of scikit-learn that they race."""
+"""metriclearn's learners of rows and labels."""
 
 from typing import Any
 
-from sklearn.neighbors import NeighborhoodComponentsAnalysis
-from sklearn.preprocessing import StandardScaler
+from sklearn.neighbors import KNeighborsClassifier
 
 import metriclearn
 from benchmarks.contestants import Fit, Problem
@@ -24,11 +23,12 @@ def ours(learner: str, **options: Any) -> Fit:
     return fit
 
 
-def sklearn_nca(scale: bool = False, **options: Any) -> Fit:
+def kernel_lmnn() -> Fit:
     def fit(problem: Problem) -> dict[str, Any]:
-        scales = StandardScaler().fit(problem["X"]).scale_ if scale else 1
-        model = NeighborhoodComponentsAnalysis(random_state=0, **options)
-        model.fit(problem["X"] / scales, problem["y"])
-        return {"L": model.components_ / scales, "n_iter_": model.n_iter_}
+        model, predictions = metriclearn.KernelLMNN().fit(problem["X"], problem["y"]), {}
+        for name, each in (("first", model.first_lmnn_), ("whole", model)):
+            voters = KNeighborsClassifier(3).fit(each.transform(problem["X"]), problem["y"])
+            predictions[name] = voters.predict(each.transform(problem["X_test"]))
+        return predictions
 
     return fit

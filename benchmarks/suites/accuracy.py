@@ -1,20 +1,22 @@
-"""These suites compare the 3-NN error of each library's defaults, with paired standard errors."""
+"""These suites compare the 3-NN error of each learner's defaults with that of a tuned SVM."""
 
-from collections.abc import Callable
-from functools import partial
+import time
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import Memory
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import StratifiedKFold
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+from threadpoolctl import threadpool_limits
 
-from benchmarks.contestants import Problem
-from benchmarks.data import ACCURACY_SETS, DataSets, Split
-from benchmarks.judges import knn_mistakes
-from benchmarks.report import table
-from benchmarks.runner import ROOT, run
+from benchmarks.data import ACCURACY_SETS, WARM_UP, DataSets, Split
+from benchmarks.report import megabytes, rounded, table
+from benchmarks.runner import run
+from metriclearn import LMNN, LMNNCV, MMC, MMCCV, KernelLMNN
 
 # Every table of real measurements that has classes and numeric columns.
 FURTHER_SETS = [
@@ -24,36 +26,19 @@ FURTHER_SETS = [
 MOST_FURTHER_ROWS = 900
 SMALLEST_CLASS = 10
 
-# A method returns one linear map for each training problem.
-Method = Callable[[list[Problem]], list[np.ndarray]]
 # Each split comes with the numbers of its test rows.
 Splits = list[tuple[Split, np.ndarray]]
 
-
-def fitted_maps(contestant: str, problems: list[Problem], **options: Any) -> list[np.ndarray]:
-    outcomes = run(contestant, *problems, repeat=False, **options).outcomes
-    return [outcome["L"] for outcome in outcomes]
-
-
-# The peers are slow and seeded, so their maps are kept until .cache is deleted.
-cached_maps = Memory(ROOT / ".cache", verbose=0).cache(fitted_maps)
-
-LMNN = "`LMNN()`"
-EUCLIDEAN_AND_OURS: dict[str, Method] = {
-    "Euclidean": lambda problems: [np.eye(problem["X"].shape[1]) for problem in problems],
-    "scaled Euclidean": lambda problems: [
-        np.diag(1 / StandardScaler().fit(problem["X"]).scale_) for problem in problems
-    ],
-    LMNN: partial(fitted_maps, "linear.ours", learner="LMNN"),
-    "`MMC()`": partial(fitted_maps, "linear.ours", learner="MMC"),
+LEARNERS = {
+    "Scaled": StandardScaler(),
+    "`LMNN`": LMNN(),
+    "`LMNNCV`": LMNNCV(),
+    "`MMC`": MMC(random_state=0),
+    "`MMCCV`": MMCCV(random_state=0),
+    "`KernelLMNN`": KernelLMNN(),
 }
-PEERS: dict[str, Method] = {
-    "scaler + PyLMNN": partial(cached_maps, "peers.pylmnn", scale=True),
-    "scaler + scikit-learn NCA": partial(cached_maps, "linear.sklearn_nca", scale=True),
-}
-FURTHER_PEERS: dict[str, Method] = {
-    "scaler + metric-learn LMNN": partial(cached_maps, "peers.metric_learn_lmnn", scale=True),
-}
+SVM = "Tuned SVM"
+LEADS = [("`KernelLMNN`", "`LMNN`"), ("`KernelLMNN`", SVM), ("`LMNNCV`", "`LMNN`")]
 
 
 class Lead(NamedTuple):
@@ -73,55 +58,32 @@ class Lead(NamedTuple):
         means = np.array([lead.mean for lead in leads])
         return cls(means.mean(), means.std(ddof=1) / np.sqrt(len(means)))
 
-    @property
-    def verdict(self) -> str:
-        if abs(self.mean) <= 2 * self.standard_error:
-            return "tie"
-        return "win" if self.mean > 0 else "loss"
-
     def __str__(self) -> str:
-        return f"{self.mean:+.1f} ± {self.standard_error:.1f}"
+        text = f"{self.mean:+.1f} ± {self.standard_error:.1f}"
+        return f"**{text}**" if abs(self.mean) > 2 * self.standard_error else text
 
 
-def _compare(
-    sets: dict[str, Splits], peers: dict[str, Method], groups: dict[str, list[str]]
-) -> str:
-    """Tabulate the errors on each set, and then LMNN's record in each group of sets."""
-    splits = [split for name in sets for split, _ in sets[name]]
-    owners = np.array([name for name in sets for _, held in sets[name] for _ in held])
-    rows = np.concatenate([held for name in sets for _, held in sets[name]])
-    mistakes = {}
-    for title, method in (EUCLIDEAN_AND_OURS | peers).items():
-        maps = method([split.training for split in splits])
-        judged = [knn_mistakes(L, split) for L, split in zip(maps, splits, strict=True)]
-        mistakes[title] = 100.0 * np.concatenate(judged)
-
-    def lead(other: str, name: str) -> Lead:
-        return Lead.over_rows(
-            (mistakes[other] - mistakes[LMNN])[owners == name], rows[owners == name]
-        )
-
-    errors = {name: [wrong[owners == name].mean() for wrong in mistakes.values()] for name in sets}
-    for group, names in groups.items():
-        errors[f"**mean, {group}**"] = list(np.mean([errors[name] for name in names], axis=0))
-    error_rows = [[name, *(f"{error:.1f}" for error in row)] for name, row in errors.items()]
-
-    others = ["scaled Euclidean", *peers]
-    lead_rows: list[list[object]] = [
-        [name, *(f"{lead(other, name)}, {lead(other, name).verdict}" for other in others)]
-        for name in sets
-    ]
-    for group, names in groups.items():
-        columns = [[lead(other, name) for name in names] for other in others]
-        lead_rows.append([f"**mean, {group}**", *map(Lead.over_sets, columns)])
-        lead_rows.append([f"**wins / ties / losses, {group}**", *map(_record, columns)])
-    lead_header = [f"Lead of {LMNN} over", *others]
-    return table(["Error %", *mistakes], error_rows) + "\n" + table(lead_header, lead_rows)
+def _tuned_svm(X: np.ndarray) -> Any:
+    """Principal components are left unscaled, since scaling them more than doubles the error."""
+    scaler = StandardScaler(with_std=X.shape[1] != 100)
+    gamma = 1 / scaler.fit_transform(X).var(axis=0).sum()
+    grid = {"C": [1, 10, 100], "gamma": [gamma / 3, gamma, 3 * gamma]}
+    return make_pipeline(scaler, GridSearchCV(SVC(), grid))
 
 
-def _record(leads: list[Lead]) -> str:
-    verdicts = [lead.verdict for lead in leads]
-    return " / ".join(str(verdicts.count(verdict)) for verdict in ("win", "tie", "loss"))
+def _measure(splits: Splits) -> tuple[dict[str, np.ndarray], list[float]]:
+    """Return each method's mistakes on all test rows, and its mean CPU seconds for a fit."""
+    mistakes: dict[str, list[np.ndarray]] = {name: [] for name in [*LEARNERS, SVM]}
+    seconds = dict.fromkeys(mistakes, 0.0)
+    for split, _ in splits:
+        models = {n: make_pipeline(each, KNeighborsClassifier(3)) for n, each in LEARNERS.items()}
+        for name, model in (models | {SVM: _tuned_svm(split.X)}).items():
+            started = time.process_time()
+            with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
+                model.fit(split.X, split.y)
+            seconds[name] += (time.process_time() - started) / len(splits)
+            mistakes[name].append(100.0 * (model.predict(split.X_test) != split.y_test))
+    return {name: np.concatenate(parts) for name, parts in mistakes.items()}, [*seconds.values()]
 
 
 def further_splits(data: DataSets, name: str) -> Splits:
@@ -138,12 +100,38 @@ def further_splits(data: DataSets, name: str) -> Splits:
     return splits
 
 
+def _rows_of(sets: dict[str, Splits], title: str) -> list[list[Any]]:
+    rows, errors, seconds, leads = [], [], [], []
+    for name, splits in sets.items():
+        mistakes, times = _measure(splits)
+        held = np.concatenate([rows for _, rows in splits])
+        leads.append([Lead.over_rows(mistakes[b] - mistakes[a], held) for a, b in LEADS])
+        errors.append([wrong.mean() for wrong in mistakes.values()])
+        seconds.append(times)
+        rows.append([name, *(f"{error:.1f}" for error in errors[-1]), *leads[-1]])
+    means = (f"**{error:.2f}**" for error in np.mean(errors, axis=0))
+    rows.append([f"**mean of {title}**", *means, *map(Lead.over_sets, zip(*leads, strict=True))])
+    times = (f"{value:.2f}" for value in np.median(seconds, axis=0))
+    return [*rows, ["median CPU seconds", *times, *[""] * len(LEADS)]]
+
+
 def accuracy(data: DataSets) -> str:
-    sets = {name: data.small_splits_with_rows(name) for name in ACCURACY_SETS if data.has(name)}
-    real = [name for name in sets if name != "balance"]
-    return _compare(sets, PEERS, {"all": list(sets), "without balance": real})
+    KernelLMNN().fit(**WARM_UP)
+    first = {name: data.small_splits(name) for name in ACCURACY_SETS if data.has(name)}
+    further = {name: further_splits(data, name) for name in FURTHER_SETS}
+    rows = _rows_of(first, "these") + _rows_of(further, "the further sets")
+    return table(["Error %", *LEARNERS, SVM, *(f"{a} over {b}" for a, b in LEADS)], rows)
 
 
-def further_accuracy(data: DataSets) -> str:
-    sets = {name: further_splits(data, name) for name in FURTHER_SETS}
-    return _compare(sets, FURTHER_PEERS, {"all": FURTHER_SETS})
+def kernel_scale(data: DataSets) -> str:
+    letter = data.arrays("letter")
+    X, y = letter["X"].astype(float), letter["y"]
+    sets = {"Letter": Split(X[:16_000], X[16_000:], y[:16_000], y[16_000:])}
+    rows = []
+    for name, split in (sets | {"MNIST": data.full_size("mnist")}).items():
+        problem = split.training | {"X_test": split.X_test}
+        result = run("linear.kernel_lmnn", problem, repeat=False)
+        errors = (f"{100 * np.mean(result[key] != split.y_test):.2f}" for key in ("first", "whole"))
+        size = "{:,} × {}".format(*split.X.shape)
+        rows.append([name, size, *errors, rounded(result.seconds), megabytes(result, "peak")])
+    return table(["Set", "Size", "First LMNN, %", "`KernelLMNN`, %", "Seconds", "MB"], rows)

@@ -12,6 +12,7 @@ from metriclearn.constraints._classes import (
     order_by_content as order_by_content,
 )
 from metriclearn.constraints._given import PairConstraints
+from metriclearn.constraints._groups import triplets_across_groups as triplets_across_groups
 from metriclearn.constraints._impostors import (
     ImpostorSearch as ImpostorSearch,
     farthest_target as farthest_target,

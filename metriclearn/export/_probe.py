@@ -37,7 +37,7 @@ def _noise(width: int) -> Array:
 
 def _rows_for(step: Any, outputs: Array | None) -> Array:
     """Return rows that suit a step, given rows that suit the next one if there is any."""
-    rows = _noise(step.n_features_in_)
+    rows, step = _noise(step.n_features_in_), getattr(step, "first_lmnn_", step)
     if isinstance(step, LinearLearner) and hasattr(step, "mean_"):
         # Correlated columns, such as a start and an end time, can have huge weights that cancel.
         # Varying them freely would spread the embeddings so far that any error looks small.

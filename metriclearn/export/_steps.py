@@ -26,7 +26,9 @@ from metriclearn._typing import Array
 from metriclearn._validation import check_option, is_missing
 from metriclearn.base import LinearLearner, MetricLearner
 from metriclearn.export._graph import OPSET, Graph
+from metriclearn.export._kernel_machine import add_machine
 from metriclearn.export._probe import positions, probe_rows
+from metriclearn.linear import KernelLMNN
 from metriclearn.retrieval import SAME_DOCUMENT, RetrievalAdapter, unit_rows
 from metriclearn.tables import MetricPredictor, TableEncoder
 
@@ -122,6 +124,8 @@ class Converter:
             self._shape = (width,)
         if isinstance(step, LinearLearner) or _is_compat(step):
             return self._linear(step, X)
+        if isinstance(step, KernelLMNN):
+            return self._kernel_lmnn(step, X)
         if isinstance(step, RetrievalAdapter):
             return self._adapter(step, X)
         if isinstance(step, ColumnTransformer | FeatureUnion):
@@ -175,6 +179,17 @@ class Converter:
         if step.center:
             return mapped
         return self._graph.apply("Add", mapped, (step.mean_ @ weights).astype(self._dtype))
+
+    def _kernel_lmnn(self, step: KernelLMNN, X: str) -> str:
+        graph, views = self._graph, [self._linear(step.first_lmnn_, X)]
+        if step._scales is not None:
+            views.append(self._standardised(X, step.first_lmnn_.mean_, step._scales))
+        parts = zip(views, step._machines, step._points, strict=True)
+        scores = [add_machine(graph, graph.cast(v, "f8"), machine, p) for v, machine, p in parts]
+        total = graph.cast(graph.apply("Sum", *scores), self._dtype)
+        units = (step._units * [1, len(views)]).astype(self._dtype)[:, None]
+        halves = graph.apply("Div", views[0], units[0]), graph.apply("Div", total, units[1])
+        return self._linear(step.last_lmnn_, graph.apply("Concat", *halves, axis=1))
 
     def _normalised(self, X: str, norm: str = "l2") -> str:
         apply = self._graph.apply

@@ -13,6 +13,7 @@ from metriclearn.kernel_machine._metric import (
     spread as spread,
 )
 from metriclearn.kernel_machine._ridge import (
+    TINY as TINY,
     Kernel as Kernel,
     Targets as Targets,
     log_softmax as log_softmax,

@@ -97,9 +97,10 @@ def fit_exactly(
     return machine, targets.values[held] - residuals
 
 
-def _blocks(points: Array, generator: np.random.Generator) -> tuple[Array, Array, list[Array]]:
+def _blocks(
+    points: Array, size: int, generator: np.random.Generator
+) -> tuple[Array, Array, list[Array]]:
     """Return the centres, each row's cell, and for each cell the rows within or nearest to it."""
-    size = min(BLOCK_SIZE, len(points))
     n_cells = -(-OVERLAP * len(points) // size)
     sample = points[generator.choice(len(points), min(100 * n_cells, len(points)), replace=False)]
     sample = np.unique(sample, axis=0).astype(np.float64)
@@ -124,14 +125,18 @@ def fit_in_blocks(
     held: Array,
     generator: np.random.Generator,
     workers: Workers,
+    block_size: int | None = None,
 ) -> tuple[KernelMachine, Array]:
-    """Approximate :func:`fit_exactly`. The rows of ``held`` take no part in the broad trend."""
+    """Approximate :func:`fit_exactly`.
+
+    The rows of ``held`` take no part in the broad trend, unless they are all the rows.
+    """
     values, weights, units = targets.values, targets.weights, targets.units()
     # In the trend, a group's term counts as noise that does not average out over its rows.
     noises = kernel.ridge / weights + kernel.group_variance * np.bincount(units)[units]
     mean = np.average(values, axis=0, weights=weights)
     is_held = np.isin(np.arange(len(points)), held)
-    others = np.flatnonzero(~is_held)
+    others = np.flatnonzero(~is_held | is_held.all())
     landmarks = generator.choice(others, min(N_LANDMARKS, len(others)), replace=False)
     anchors = points[landmarks]
     similarities = kernel(anchors, anchors)
@@ -155,7 +160,7 @@ def fit_in_blocks(
     parts = row_blocks(len(others), max(2 * CHUNK, len(others) // 8 + 1))
     lefts, rights = zip(*workers.map(normal_equations, parts), strict=True)
     trend = _solve(sum(lefts, np.eye(len(anchors))), np.sum(rights, axis=0), units[:0])[0]
-    centres, cells, blocks = _blocks(points, generator)
+    centres, cells, blocks = _blocks(points, min(block_size or BLOCK_SIZE, len(points)), generator)
     left_out = np.full(values.shape, np.nan, np.float32)
 
     def fit_block(cell: int) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ from metriclearn.linear._pair_learner import PairLearner as PairLearner
 from metriclearn.linear._penalised_pairs import PenalisedPairs as PenalisedPairs
 from metriclearn.linear.covariance import Covariance
 from metriclearn.linear.itml import ITML
+from metriclearn.linear.kernel_lmnn import KernelLMNN
 from metriclearn.linear.lfda import LFDA
 from metriclearn.linear.lmnn import LMNN, LMNNClassifier
 from metriclearn.linear.lsml import LSML
@@ -31,5 +32,6 @@ __all__ = [
     "SCML",
     "SDML",
     "Covariance",
+    "KernelLMNN",
     "LMNNClassifier",
 ]
