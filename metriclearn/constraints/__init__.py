@@ -36,6 +36,7 @@ from metriclearn.constraints._targets import (
     SmallClassWarning as SmallClassWarning,
     check_class_sizes as check_class_sizes,
     find_targets as find_targets,
+    remote_targets as remote_targets,
     target_neighbors,
 )
 

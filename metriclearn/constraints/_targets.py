@@ -10,10 +10,19 @@ from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import check_count, encode_labels
 from metriclearn.constraints._classes import ClassRanges, group_by_class
 from metriclearn.constraints._sampling import NO_TWO_ALIKE
-from metriclearn.distances import PairList, check_operands, own_rows, search_neighbors, starts_of
+from metriclearn.distances import (
+    PairList,
+    check_operands,
+    own_rows,
+    pair_lengths,
+    search_neighbors,
+    starts_of,
+)
 
 # A class with more rows than this has enough blocks to occupy the threads by itself.
 _LARGE_CLASS = 2048
+# A target is remote if its squared distance is this many times the usual one.
+REMOTE = 10
 
 
 class SmallClassWarning(UserWarning):
@@ -52,6 +61,26 @@ def find_targets(X: Samples, classes: ClassRanges, n_neighbors: int, workers: Wo
     small = np.flatnonzero(~is_large & (counts > 0)).tolist()
     workers.map(lambda label: search(label, Workers()), small)
     return targets
+
+
+def remote_targets(points: Samples, lengths: Array, classes: Array) -> Array:
+    """Mark the targets that lie far from their rows, if together they outweigh all others.
+
+    The squared ``lengths`` come in runs of equal ``classes``. The usual length is the upper
+    quartile of those above 0, or the median of a class that is more diffuse than that.
+    """
+    if not lengths.any():
+        return np.zeros(len(lengths), bool)
+    bounds = np.append(np.flatnonzero(np.diff(classes, prepend=-1)), len(classes))
+    sizes = np.diff(bounds)
+    medians = lengths[np.lexsort((lengths, classes))][bounds[:-1] + (sizes - 1) // 2]
+    # A few rows say nothing about their class's spread, since one outlier is in all their pairs.
+    medians = np.repeat(medians * (sizes >= 30), sizes)
+    usual = np.maximum(np.quantile(lengths[lengths > 0], 0.75), medians)
+    # Where most targets are near copies, the others must also be long beside random pairs.
+    drawn = np.random.default_rng(0).integers(points.shape[0], size=(256, 2))
+    is_remote = lengths > np.maximum(REMOTE * usual, np.median(pair_lengths(points, drawn)) / 2)
+    return is_remote & (lengths[is_remote].sum() > lengths.sum() / 2)
 
 
 def grouped_rows(

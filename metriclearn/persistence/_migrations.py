@@ -58,6 +58,7 @@ ADDED_IN_2: dict[str, Fields] = {
 # The same two tables, from version 2 to version 3.
 RENAMED_IN_3: dict[str, dict[str, str | None]] = {}
 ADDED_IN_3: dict[str, Fields] = {
+    "BaseLMNN": {"trim": False, "n_trimmed_": 0},
     "Kernel": {"group_variance": 0.0},
     "Pretrained": {"strings": "auto"},
 }

@@ -30,7 +30,7 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     ----------
     n_neighbors : int, default=3
         The number of target neighbours in training, and of voting neighbours in prediction.
-    center, margin, push_weight, alpha, prior, n_passes, max_anchors, n_components : optional
+    center, margin, push_weight, alpha, prior, n_passes, trim, max_anchors, n_components : optional
         The problem, as for :class:`LMNN`.
     solver, tol, max_iter, warm_start, backend, device, n_jobs, verbose, random_state : optional
         How it is solved, as for :class:`LMNN`.
@@ -65,6 +65,7 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
     _stored = (
         "classes_",
         "anchors_",
+        "n_trimmed_",
         "_earlier_passes",
         "_points",
         "_class_sizes",

@@ -11,6 +11,7 @@ from metriclearn._threads import start_workers
 from metriclearn._typing import Array, Samples, SamplesLike
 from metriclearn._validation import (
     check_count,
+    check_flag_or_auto,
     check_number,
     check_option,
     make_generator,
@@ -52,8 +53,8 @@ class Passes(Protocol):
     def first_map(self) -> Array | None:
         """Return the map that the first pass starts from, or None for the prior."""
 
-    def choose_targets(self, factor: Array | None, n_neighbors: int, /) -> None:
-        """Choose the targets under a map, or under the prior if there is none yet."""
+    def choose_targets(self, factor: Array | None, n_neighbors: int, /) -> int:
+        """Choose the targets under a map or else the prior, and count those that were trimmed."""
 
     def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution: ...
     def from_features(self, components: Array) -> Array: ...
@@ -71,6 +72,7 @@ class BaseLMNN(IterativeLearner):
     alpha: float = 10.0
     prior: str = "auto"
     n_passes: int = 3
+    trim: bool | str = "auto"
     max_anchors: int | None = None
     n_components: int | None = None
     solver: str = "auto"
@@ -90,6 +92,7 @@ class BaseLMNN(IterativeLearner):
         check_number("alpha", self.alpha, allow_low=True)
         check_option("prior", self.prior, PRIORS)
         check_count("n_passes", self.n_passes)
+        check_flag_or_auto("trim", self.trim)
         check_count("max_anchors", self.max_anchors, allow_none=True)
         check_option("solver", self.solver, SOLVERS)
         check_option("backend", self.backend, BACKENDS)
@@ -152,7 +155,8 @@ class BaseLMNN(IterativeLearner):
             )
         margin, push, alpha = map(float, (self.margin, self.push_weight, self.alpha))
         solving = self.solver, self.max_iter, backend, self.device, is_low_rank
-        return Settings(n_components, margin, push, alpha, *solving)
+        trims = alpha > 0 if self.trim == "auto" else bool(self.trim)
+        return Settings(n_components, margin, push, alpha, trims, *solving)
 
     def _run_on_partitions(self, X: SamplesLike, data: Partitions, n_anchors: int) -> Outcome:
         sample = first_sample(data, n_anchors, make_generator(self.random_state))
@@ -176,7 +180,7 @@ class BaseLMNN(IterativeLearner):
         )
         factor, earlier = passes.first_map(), []
         for index in range(n_passes):
-            passes.choose_targets(factor, self.n_neighbors)
+            self.n_trimmed_ = passes.choose_targets(factor, self.n_neighbors)
             factor = passes.from_features(starts[index]) if index < len(starts) else factor
             is_last = index + 1 == n_passes
             tol = self.tol if is_last else ranking_tolerance(self.tol)
@@ -223,6 +227,9 @@ class LMNN(BaseLMNN):
     n_passes : int, default=3
         The first pass chooses targets under the prior, or by Euclidean distance if ``alpha=0``.
         Each later pass chooses them under the metric just learned.
+    trim : bool or "auto", default="auto"
+        Whether :meth:`fit` drops the targets that lie very far from their rows, if those few would
+        outweigh all others. "auto" does so unless ``alpha=0``.
     max_anchors : int, optional
         Sum the loss over a stratified sample of this many rows. Their targets and impostors still
         come from all rows, so the time grows in proportion to the rows. Defaults to every row.
@@ -258,6 +265,8 @@ class LMNN(BaseLMNN):
         The number of rows of ``components_``.
     anchors_ : ndarray of int, or None
         The rows over which the loss was summed, or None if it was over all.
+    n_trimmed_ : int
+        The number of pairs of a row and a target that ``trim`` dropped from the last pass.
     objective_ : float
         The objective of the last pass, over every triplet. The low-rank map of very many features
         counts the nearest impostors, up to 64 for each row on average.
@@ -296,7 +305,7 @@ class LMNN(BaseLMNN):
     ((178, 13), True)
     """
 
-    _stored = ("anchors_", "_earlier_passes")
+    _stored = ("anchors_", "n_trimmed_", "_earlier_passes")
 
     def fit_triplets(
         self, X: SamplesLike, triplets: ArrayLike, sample_weight: ArrayLike | None = None

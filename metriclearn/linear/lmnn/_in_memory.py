@@ -1,7 +1,8 @@
 """The passes of LMNN over rows that are all in memory."""
 
 from metriclearn._typing import Array, Samples
-from metriclearn.constraints import ClassRanges, find_targets
+from metriclearn.constraints import ClassRanges, find_targets, remote_targets
+from metriclearn.distances import PairList, pair_lengths
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear.lmnn._low_rank_pass import LowRankSolver
 from metriclearn.linear.lmnn._pass import FromLabels, FromTriplets, PassSolver, Settings
@@ -28,14 +29,20 @@ class InMemory:
     def first_map(self) -> Array | None:
         return self._solver.first_map(self._known)
 
-    def choose_targets(self, factor: Array | None, n_neighbors: int) -> None:
+    def choose_targets(self, factor: Array | None, n_neighbors: int) -> int:
         if isinstance(self._known, FromTriplets):
             self._supervision = self._known
-            return
+            return 0
         is_as_given = factor is None and not self._solver.settings.alpha
         space = self._given if is_as_given else self._solver.mapped(factor)
         targets = find_targets(space, self._known, n_neighbors, self._solver.workers)
+        pairs = targets.to_array()
+        if self._solver.settings.trims:
+            classes = self._known.of_each_row()[pairs[:, 0], 0]
+            is_kept = ~remote_targets(space, pair_lengths(space, pairs), classes)
+            targets = PairList.from_sorted(pairs[is_kept], space.shape[0])
         self._supervision = FromLabels(targets, self._known)
+        return len(pairs) - len(targets.partners)
 
     def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution:
         return self._solver.solve(self._supervision, start, tol)

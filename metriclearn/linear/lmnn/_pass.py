@@ -82,6 +82,7 @@ class Settings(NamedTuple):
     margin: float
     push_weight: float
     alpha: float
+    trims: bool
     solver: str
     max_iter: int
     backend: str

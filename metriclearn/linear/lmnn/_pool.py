@@ -8,7 +8,7 @@ import numpy as np
 from metriclearn._linalg import in_zeros, map_rows, squared_norms
 from metriclearn._typing import Array
 from metriclearn.backends.partitions import Partition, Partitions
-from metriclearn.constraints import ClassRanges
+from metriclearn.constraints import ClassRanges, remote_targets
 from metriclearn.distances import PairList, starts_of
 from metriclearn.linear._fit_context import FitContext, ranking_tolerance
 from metriclearn.linear._prior import choose_prior
@@ -68,7 +68,7 @@ class Pool:
         self._data, self._context, self._settings = data, context, settings
         self.history, self._was_scanned = context.history, False
         self._rows, self._origin = sample.rows, sample.means
-        self._anchors = sample.rows.take(
+        self._anchors = self._drawn = sample.rows.take(
             np.flatnonzero(np.isin(sample.rows.numbers, sample.anchors))
         )
         self._targets = np.empty((0, 0), int)
@@ -103,7 +103,7 @@ class Pool:
     def first_map(self) -> None:
         return None
 
-    def choose_targets(self, components: Array | None, n_neighbors: int) -> None:
+    def choose_targets(self, components: Array | None, n_neighbors: int) -> int:
         if components is None:
             scales, subspace = self._context.scales, self._context.subspace
             if subspace is None:
@@ -114,10 +114,18 @@ class Pool:
                     subspace * scales[is_kept], is_kept, len(subspace), len(scales)
                 )
         mapping = partial(map_rows, components=components, origin=self._origin)
-        self._targets = find_targets(self._data, self._anchors, mapping, n_neighbors)
-        self._add(self._targets[self._targets >= 0])
+        lengths, targets = find_targets(self._data, self._drawn, mapping, n_neighbors)
+        owners, places = np.nonzero(targets >= 0)
+        if self._settings.trims:
+            points, codes = mapping(self._drawn.values), self._drawn.codes
+            is_remote = remote_targets(points, lengths[owners, places], codes[owners])
+            targets[owners[is_remote], places[is_remote]] = -1
+        active = np.flatnonzero(targets[:, 0] >= 0)
+        self._anchors, self._targets = self._drawn.take(active), targets[active]
+        self._add(np.union1d(self._anchors.numbers, self._targets[self._targets >= 0]))
         if self._was_scanned:
             self._drop_distant_rows(components)
+        return len(owners) - int(np.count_nonzero(targets >= 0))
 
     def _drop_distant_rows(self, components: Array) -> None:
         """Keep the anchors, the targets and the near impostors. Scans will see the other rows."""

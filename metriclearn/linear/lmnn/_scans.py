@@ -121,11 +121,11 @@ def _nearest_of(k: int, found: list[tuple[Array, Array]]) -> tuple[Array, Array]
     return nearest_first(squares, numbers, k)
 
 
-def find_targets(data: Partitions, anchors: Rows, mapping: Mapping, k: int) -> Array:
-    """Return the numbers of each anchor's k nearest rows of its class, or -1 where it has fewer."""
+def find_targets(data: Partitions, anchors: Rows, mapping: Mapping, k: int) -> tuple[Array, Array]:
+    """Return the squared distances and numbers of each anchor's targets, with -1 for none."""
     filled = dict.fromkeys(np.flatnonzero(data.sizes).tolist())
     merge = partial(_nearest_of, k)
-    return merge(data.map(partial(_targets_in, anchors, mapping, k), filled, merge))[1]
+    return merge(data.map(partial(_targets_in, anchors, mapping, k), filled, merge))
 
 
 class Question(NamedTuple):

@@ -183,6 +183,33 @@ def test_a_limit_on_the_rank_reports_its_own_objective_and_no_gap(solver, alpha)
     assert model.objective_ <= 1.01 * problem.value(one_pass(alpha).fit(X, y).components_[:2])
 
 
+@pytest.mark.parametrize("options", [{}, {"max_anchors": 149, "random_state": 0}])
+def test_an_outlying_row_loses_its_targets_and_leaves_the_metric_alone(options):
+    X, y = blobs()
+    clean = LMNN(prior="isotropic", **options).fit(X, y)
+    dirty = LMNN(prior="isotropic", **options).fit(np.where(np.c_[:150] == 7, 9999, X), y)
+    assert (clean.n_trimmed_, dirty.n_trimmed_) == (0, 3)
+    assert_allclose(dirty.pairwise_distances(X), clean.pairwise_distances(X), rtol=0.3, atol=0.3)
+
+
+def test_the_published_problem_is_trimmed_only_on_request():
+    X, y = small_problem(0, n_rows=60)
+    X[7] = 99
+    targets = target_pairs(X, y)
+    for trim, kept in (("auto", targets), (True, targets[targets[:, 0] != 7])):
+        problem = LargeMarginProblem(X, y, triplets=all_triplets(kept, y))
+        model = one_pass(trim=trim).fit(X, y)
+        assert model.objective_ == pytest.approx(problem.value(model.components_))
+
+
+def test_a_diffuse_class_and_rows_among_near_copies_keep_their_targets():
+    rng, y = np.random.default_rng(0), np.arange(400) // 50
+    diffuse = rng.normal(size=(400, 8)) * np.where(y == 0, 30, 1)[:, None]
+    copies = rng.integers(5, size=(400, 2)) + 1e-4 * rng.normal(size=(400, 2))
+    assert LMNN(n_passes=1).fit(diffuse, y).n_trimmed_ == 0
+    assert LMNN(n_passes=1).fit(copies, y // 4).n_trimmed_ == 0
+
+
 def test_two_components_keep_the_two_informative_columns():
     assert held_out_accuracy(LMNN(n_components=2)) >= 0.95
 
@@ -216,6 +243,7 @@ def test_cvxpy_refuses_a_large_problem(shape):
         {"push_weight": 0},
         {"push_weight": 1},
         {"n_passes": 0},
+        {"trim": "yes"},
     ],
 )
 def test_a_bad_parameter_is_named(options):
