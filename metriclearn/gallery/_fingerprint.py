@@ -111,8 +111,17 @@ def _digest(value: Any, parents: tuple[int, ...] = (), parts: list[Any] | None =
         case _:
             if parts is not None:
                 parts.append(value)
-            return inner([type(value).__name__, _defining_values(value, (*parents, id(value)))])
+            found = inner([type(value).__name__, _defining_values(value, (*parents, id(value)))])
+            former = getattr(value, "_former_digests", {}).get(found.hex())
+            return bytes.fromhex(former) if former else found
     return hashlib.sha256(content).digest()
+
+
+def keep_digest(model: Any, former_values: dict[str, Any]) -> None:
+    """Let a migrated model keep the digest of its former fields, for as long as it is unchanged."""
+    former, now = _digest([type(model).__name__, former_values]), _digest(model)
+    if former != now:
+        vars(model)["_former_digests"] = {now.hex(): former.hex()}
 
 
 def _watch(value: Any, objects: dict[int, Any], marks: list[Any]) -> None:

@@ -9,8 +9,8 @@ from sklearn.pipeline import Pipeline
 
 from metriclearn import linear
 from metriclearn._schema import check_fields, declared_fields
-from metriclearn.gallery import Gallery
-from metriclearn.persistence._migrations import Fields, migrate
+from metriclearn.gallery import Gallery, keep_digest
+from metriclearn.persistence._migrations import Fields, digested_fields, migrate
 
 # Each class, under the module that it is imported from when a file names it.
 _OWN = {
@@ -97,12 +97,16 @@ def take_apart(model: Any) -> tuple[Fields, Fields]:
         _check_state(kind, state)
     if output := vars(model).get("_sklearn_output_config", {}).get("transform"):
         state["output"] = output
+    if digests := vars(model).get("_former_digests"):
+        state["former_digests"] = digests
     return parameters, state
 
 
 def put_together(version: int, name: str, parameters: Fields, state: Fields) -> Any:
     """Rebuild a model from the parameters and the state in a file of the given version."""
     kind, output = class_named(name), state.pop("output", None)
+    digests = state.pop("former_digests", None)
+    digested = digested_fields(version, kind, parameters, state)
     parameters, state = migrate(version, kind, parameters, state)
     if _is_own(kind):
         check_fields(name, parameters, signature(kind).parameters)
@@ -119,4 +123,8 @@ def put_together(version: int, name: str, parameters: Fields, state: Fields) -> 
         model._restore_state(state)
     else:
         vars(model).update(state)
+    if digests:
+        vars(model)["_former_digests"] = digests
+    if digested:
+        keep_digest(model, digested)
     return model.set_output(transform=output) if output else model

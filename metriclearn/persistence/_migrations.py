@@ -170,6 +170,16 @@ STEPS = [
 VERSION = len(STEPS) + 1
 
 
+def digested_fields(version: int, kind: type, parameters: Fields, state: Fields) -> Fields:
+    """Return the fields by which galleries know an older model, if a migration may change them."""
+    if version > 2 or kind.__module__.split(".")[1] not in ("tables", "kernel_machine"):
+        return {}
+    if declared_fields(kind):
+        return dict(state)
+    # These two were the only fields with a default, at which a field does not count.
+    return {k: v for k, v in parameters.items() if k not in ("unit", "has_strays") or v}
+
+
 def migrate(version: int, kind: type, parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
     """Return a model's parameters and fitted state as the current format has them."""
     for step in STEPS[version - 1 :]:

@@ -122,7 +122,7 @@ def test_queries_are_compared_with_what_the_model_was_fitted_on():
     with pytest.raises(ValueError, match=r"batch|list"):
         gallery.enroll(images[0] / 255, "me")
     assert len(gallery) == 6
-    with pytest.warns(UserWarning, match="another range"):
+    with pytest.raises(ValueError, match="another range"):
         gallery.identify(images)
 
 

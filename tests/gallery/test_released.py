@@ -101,3 +101,8 @@ def test_a_released_model_keeps_the_digest_that_its_stores_hold(tmp_path, name, 
     again = load(tmp_path / "again", network=user_module())
     assert Gallery(model).fingerprint == Gallery(again).fingerprint
     assert Gallery(model).fingerprint.startswith(digest)
+
+
+def test_a_released_table_model_loses_its_digest_when_it_is_fitted_again():
+    model = load(FOLDER.with_name("release_0_2") / "TableEncoder.mlearn")
+    assert not Gallery(model.fit(X)).fingerprint.startswith(recorded("fingerprints")["TableEncoder"])
