@@ -34,6 +34,12 @@ def clean(cell: str) -> str:
     return "" if text in NULL_MARKERS else text
 
 
+def draw_cells(cells: list[str], counts: Array) -> list[str]:
+    """Draw so many rows' cells, cleaned, that a format which most rows have is among them."""
+    rows = np.random.default_rng(0).random(100) * counts.sum()
+    return [clean(cells[place]) for place in set(np.searchsorted(counts.cumsum(), rows))]
+
+
 def _meaning(cell: str) -> str | Decimal:
     """Return what is left of a code once a file reader has given it a type, as in 02 and 2."""
     text = clean(cell).removesuffix(" 00:00:00")

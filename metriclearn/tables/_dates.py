@@ -5,13 +5,14 @@ for each cell: the order of day, month and year, the century, and the zone.
 """
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from metriclearn._typing import Array
-from metriclearn.tables._cells import clean
+from metriclearn.tables._cells import clean, draw_cells
 
 DAY, LONGEST_DATE = 86_400, 70
 ZONE_HOURS = {"z": 0.0, "utc": 0, "gmt": 0, "bst": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3}
@@ -24,17 +25,44 @@ CLOCK = re.compile(
     r"(?: ?(?P<sign>[-+])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?)?(?= |$)"
 )
 FILLER = re.compile(
-    r"\b(?:(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?|of|at)\b\.?"
-    r"|(?<=\d)(?:st|nd|rd|th)\b|\([a-z ]+\)$"
+    r"\b(?:(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?|of|at|de|uhr)\b\.?"
+    r"|(?<=\d)(?:st|nd|rd|th|er)\b|\([a-z ]+\)$"
 )
-MONTH = re.compile(
-    r"(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-    r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?(?![a-z])"
-)
-# These leave out what is more likely a number, a version, or a day with no year.
+# In English, German, French, Spanish, Italian, Portuguese and Dutch.
+MONTH_NAMES = """january januar jänner janvier enero gennaio janeiro januari
+february februar février febrero febbraio fevereiro februari
+march märz mrz mars marzo março maart mrt
+april avril abril aprile
+may mai mayo maggio maio mei
+june juni juin junio giugno junho
+july juli juillet julio luglio julho
+august août agosto augustus
+september septembre septiembre settembre setembro
+october oktober octobre octubre ottobre outubro
+november novembre noviembre novembro
+december dezember décembre diciembre dicembre dezembro"""
+MONTHS = {
+    name[:length]: line[:3]
+    for line in MONTH_NAMES.splitlines()
+    for name in line.split()
+    for length in (3, 4, 5, len(name))
+}
+WORD = re.compile(r"[^\W\d_年月日]+")
+# Spellings that are first turned into usual ones: quarters, compact times and a zone's name.
+REWRITES: list[tuple[re.Pattern, Any]] = [
+    (re.compile(r"^q([1-4])[-/ ]?(\d{4})$"), r"\2q\1"),
+    (
+        re.compile(r"^(\d{4})[-/ ]?q([1-4])$"),
+        lambda q: f"{q[1]}-{3 * int(q[2]) - 2:02}",
+    ),
+    (re.compile(r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)"), r"\1-\2-\3t\4:\5:\6"),
+    (re.compile(r"\[[\w/]+\]$"), ""),
+]
+VERSION = re.compile(r"\d\.\d+\.\d\d?|1[0-2]\.\d\.\d\d?")
+# These leave out what is more likely a number, or a day with no year.
 SHAPE = re.compile(
     r"\d{4}[-/.年] ?\d\d?[-/.月] ?\d\d?日?|(?:\d\d?[-/.] ?){2}\d{4}|\d{4}[-/]\d\d|\d\d?[-/]\d{4}"
-    r"|(?:\d\d?[-/]\d\d?[-/]|\d\d\.\d\d\.)\d\d|M ?[-/'] ?\d\d"
+    r"|(?:\d\d?[-/]\d\d?[-/]|\d\d?\.\d\d?\.)\d\d|M ?[-/'] ?\d\d"
     r"|\W*(?:\d\d?\W*M\W*\d\d(?:\d\d)?|M\W*(?:\d\d?\W+(?:\d\d)?)?\d{4}|M\W*\d\d?\W+\d\d"
     r"|\d{4}\W*M(?:\W*\d\d?)?)"
 )
@@ -62,6 +90,8 @@ class Parts(NamedTuple):
 def _split(text: str) -> Parts:
     if len(text) > LONGEST_DATE:
         return Parts()
+    for pattern, replacement in REWRITES:
+        text = pattern.sub(replacement, text)
     clock, offset = 0.0, np.nan
     if found := CLOCK.search(text):
         text, hour = text[: found.start()] + " " + text[found.end() :], int(found["hour"])
@@ -76,12 +106,17 @@ def _split(text: str) -> Parts:
         is_range = found["sign"] and not (found["zone"] or found["second"] or text.strip())
         if clock > DAY or is_range:
             return Parts()
-        if not text.strip():
+        if text.strip() in ("", "uhr"):
             return Parts("", clock, offset)
-    text = MONTH.sub(r"\1", FILLER.sub("", text)).strip(" ,.")
-    if not SHAPE.fullmatch(MONTH.sub("M", text)):
-        return Parts()
-    return Parts(" ".join(re.findall(r"\d+|[a-z]+", text)), clock, offset, "-" in text)
+    return Parts(day, clock, offset, "-" in text) if (day := _fields(text)) else Parts()
+
+
+@lru_cache(4096)  # times of one day share the work
+def _fields(day: str) -> str:
+    """Write a day as numbers and a month's short name between spaces, or "" if it is none."""
+    day = WORD.sub(lambda word: MONTHS.get(word[0], "?"), FILLER.sub("", day)).strip(" ,.")
+    is_day = "?" not in day and SHAPE.fullmatch(WORD.sub("M", day))
+    return " ".join(re.findall(r"\d+|[a-z]+", day)) if is_day else ""
 
 
 def _split_all(cells: list[str]) -> Any:
@@ -199,10 +234,13 @@ def find_format(
 
     The order is "clock" for times with no date, and "" if the cells leave it open.
     """
+    if all(np.isnan(_split(text).clock) for text in draw_cells(cells, counts)):
+        return None
     parts = _split_all(cells)
     if counts @ (parts.clock.notna() & (parts.day == "")) > counts.sum() / 2:
         return "clock", 1950
-    if not (parts.day != "").any():
+    # 1.4.10 is a date only beside one like 15.4.24, which versions seldom look like.
+    if all(VERSION.fullmatch(cell) for cell, day in zip(cells, parts.day, strict=True) if day):
         return None
     is_ordered = np.any([~np.isnan(_read_days(parts.day, order)) for order in ORDERS], axis=0)
     if counts @ (is_ordered | ~np.isnan(_read_days(parts.day, ""))) <= counts.sum() / 2:

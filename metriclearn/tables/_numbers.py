@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from metriclearn._typing import Array
-from metriclearn.tables._cells import clean
+from metriclearn.tables._cells import clean, draw_cells
 
 LONGEST_NUMBER = 60
 CURRENCY = re.compile(
@@ -16,32 +17,50 @@ CURRENCY = re.compile(
     r"|zł|czk|kč|huf|brl|[acnhs][uazkg]d|mxn|ars?|clp|cop|zar|rub|try|tl|krw|idr|php|aed|ngn|円|元"
 )
 AMOUNT = re.compile(
+    r"(?:[<>≤≥~≈]=? ?)?"  # a bound or an estimate counts as its number
     r"(?P<sign>[-+]?) ?(?P<before>[a-z]{0,3}[$¢-¥֏฿₠-⃀]|%|[^\W\d_]{1,3}\.?)?? ?(?P<minus>-?) ?"
     r"(?P<digits>(?:\d+(?:[.,]\d+|[ ']\d{3}(?!\d))*(?:[.,](?!\w))?|[.,]\d+)(?:e[-+]?\d+)?|inf\b)"
-    r" ?(?P<after>(?:[^\W\d_]|[$¢-¥֏฿₠-⃀%‰°'\"/+])[^\d,;:@#_-]{0,15}(?:[23]|100 ?km)?)?"
+    r" ?(?P<after>(?:[^\W\d_]|[$¢-¥֏฿₠-⃀%‰°'\"/+])[^\d,;:@#_-]{0,15}(?:\^?[23]|100 ?km)?"
+    r"|(?:/|out of) ?(?:5|10|100)(?: [a-z]+)?)?"
 )
 # Groups of three digits, or of two as in India.
 POINT_DECIMAL = re.compile(
     r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|0,000|\d*)(?:\.\d*)?(?:e[-+]?\d+)?|inf"
 )
 SWAP_MARKS = str.maketrans(".,", ",.")
-MAGNITUDES = {"k": 1e3, "thousand": 1e3, "lakh": 1e5, "crore": 1e7, "cr": 1e7, "b": 1e9}
-MAGNITUDES |= {"m": 1e6, "mn": 1e6, "mio": 1e6, "million": 1e6, "bn": 1e9, "billion": 1e9}
+MAGNITUDES = {
+    word: size
+    for size, words in [
+        (1e3, "k thousand tsd"),
+        (1e5, "l lac lakh"),
+        (1e6, "m mn mio million"),
+        (1e7, "cr crore"),
+        (1e9, "b bn mrd billion"),
+    ]
+    for word in words.split()
+}
 MAGNITUDE = re.compile(rf"({'|'.join(MAGNITUDES)})(?:(?<=\w\w)s)?\b")
-# The units that one column may mix.
-SCALES: list[dict[str, float]] = [
-    {"mg": 1e-3, "g": 1, "kg": 1e3, "oz": 28.349523125, "lb": 453.59237},
-    {"mm": 1e-3, "cm": 1e-2, "m": 1, "km": 1e3},
-    {"ml": 1, "cl": 10, "l": 1e3},
-    {"kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12},
-    {"ms": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60}
-    | {"h": 3600, "hr": 3600, "hour": 3600, "day": 86_400, "week": 604_800},
-    {"month": 1, "yr": 12, "year": 12},
-]
+PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+# The units that one column or one cell may mix, under the unit that they are multiples of.
+SCALES: dict[str, dict[str, float]] = {
+    "g": {"μg": 1e-6, "mg": 1e-3, "g": 1, "kg": 1e3, "t": 1e6, "oz": 28.349523125, "lb": 453.59237},
+    "m": {"mm": 1e-3, "cm": 1e-2, "m": 1, "km": 1e3, "mi": 1609.344, "mile": 1609.344}
+    | dict.fromkeys(["in", "inch", '"', "''"], 0.0254)
+    | dict.fromkeys(["ft", "foot", "feet", "'"], 0.3048),
+    "m2": {"m2": 1, "sqm": 1, "ft2": 0.09290304, "sqft": 0.09290304, "ha": 1e4, "km2": 1e6},
+    "ml": {"ml": 1, "cl": 10, "l": 1e3},
+    "s": {"ms": 1e-3, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+    | {"h": 3600, "hr": 3600, "hour": 3600, "d": 86_400, "day": 86_400, "week": 604_800}
+    | {"month": 2_629_746, "yr": 31_556_952, "year": 31_556_952},
+    **{
+        unit: {prefix + unit: size for prefix, size in PREFIXES.items()}
+        for unit in ("b", "bp", "hz", "w", "wh")
+    },
+}
 STOPWATCH = re.compile(r"(?:(\d+):(?=\d\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
-DURATION = re.compile(
-    r"-?\d+ days?,? \+?\d+:\d\d:[\d.]+|(?:\d+ ?(?:d|day|h|hr|hour|m|min|s|sec)s? ?){2,4}"
-)
+TIMEDELTA = re.compile(r"-?\d+ days?,? \+?\d+:\d\d:[\d.]+|p(?:\d+d)?t(?:\d+[hms])+")
+PART = re.compile(r"(\d+(?:\.\d\d?)?) ?([a-z]+|''?|\"),? ?")
+COMPOUND = re.compile(f"(?:{PART.pattern}){{2,4}}")
 
 
 class Amount(NamedTuple):
@@ -56,18 +75,26 @@ class Amount(NamedTuple):
     may_be_code: bool = False
 
 
+@lru_cache
 def _unit_name(written: str) -> str:
     """Write a unit without spacing, a plural ending, or the plus of "5,000+"."""
-    return re.sub(r"[ .+]|(?<=[a-z]{2})s+\.?$", "", written)
+    return re.sub(r"[ .+^]|(?:(?<=[xh])es|(?<=[a-z]{2})s+)\.?$", "", written)
 
 
-def _seconds(text: str) -> float:
+def _sum_of_parts(text: str) -> tuple[float, str] | None:
+    """Read a cell that has several numbers, such as 45:30, 2h 50m or 5'11", with its unit."""
     if watch := STOPWATCH.fullmatch(text):
-        return 3600 * int(watch[1] or 0) + 60 * int(watch[2]) + float(watch[3].replace(",", "."))
-    if DURATION.fullmatch(text):
-        spelled = re.sub(r"([dhms])[a-z]+", r"\1", text).replace("d", " days")
-        return pd.to_timedelta(spelled, errors="coerce").total_seconds()
-    return np.nan
+        hours, minutes, seconds = (float(part.replace(",", ".")) for part in watch.groups("0"))
+        return 3600 * hours + 60 * minutes + seconds, "s"
+    if TIMEDELTA.fullmatch(text):
+        written = text.upper() if text.startswith("p") else text
+        return pd.to_timedelta(written, errors="coerce").total_seconds(), "s"
+    if COMPOUND.fullmatch(text):
+        parts = [(float(number), _unit_name(unit)) for number, unit in PART.findall(text)]
+        for base, scale in SCALES.items():
+            if all(unit in scale for _, unit in parts):
+                return sum(number * scale[unit] for number, unit in parts), base
+    return None
 
 
 def has_stopwatch_times(cells: list[str]) -> bool:
@@ -79,8 +106,8 @@ def has_stopwatch_times(cells: list[str]) -> bool:
 def _amount(text: str, has_magnitudes: bool) -> Amount:
     if len(text) > LONGEST_NUMBER:
         return Amount()
-    if not np.isnan(seconds := _seconds(text)):
-        return Amount(seconds, seconds, "s")
+    if total := _sum_of_parts(text):
+        return Amount(total[0], *total)
     text = re.sub(r"(?<=\d)[.,/]-+(?= |$)", "", text)  # a whole price, as in 25.-
     # Accounts write a negative number as (12) or 12-.
     text = re.sub(r"^([^\d(]*)\(([^()]*\d[^()]*)\)(\D*)$|^(.*\d ?\W?)-$", r"-\1\2\3\4", text)
@@ -110,17 +137,28 @@ def _amounts(texts: list[str], has_magnitudes: bool) -> Any:
 def conversions(units: Any, unit: str) -> Array:
     """Return the factor that takes each of the units to the column's, or NaN if there is none."""
     unit = _unit_name(unit)
-    scale = next((scale for scale in SCALES if unit in scale), {unit: 1})
-    factors = {other: size / scale[unit] for other, size in scale.items()} | {"": 1}
+    factors = {unit: 1.0, "": 1.0}
+    for scale in SCALES.values():
+        if unit in scale:
+            factors |= {other: size / scale[unit] for other, size in scale.items()}
     return np.array([factors.get(other, np.nan) for other in units])
+
+
+def _factors(amounts: Any, unit: str) -> Array:
+    """Convert to the column's unit. A bare 2M is not, since that unit may be a magnitude too."""
+    is_unsure = (
+        amounts.is_scaled & (amounts.unit == "") & bool(unit and not CURRENCY.fullmatch(unit))
+    )
+    return np.where(is_unsure, np.nan, conversions(amounts.unit, unit))
 
 
 def _has_magnitudes(cells: list[str], amounts: Any) -> bool:
     """Tell whether a closing k, M or B multiplies the number, or is a unit such as metres."""
     found = {each[1] for unit in set(amounts.unit) if (each := MAGNITUDE.match(unit))}
-    has_currency = any(CURRENCY.fullmatch(MAGNITUDE.sub("", unit)) for unit in set(amounts.unit))
-    is_attached = found and any(re.search(r"\d[kKM]\b", cell) for cell in cells)
-    return bool(has_currency or is_attached or len("".join(found)) > 1)
+    stems = {stem for unit in set(amounts.unit) for stem in (unit, MAGNITUDE.sub("", unit))}
+    has_currency = any(map(CURRENCY.fullmatch, stems))
+    is_attached = found and any(re.fullmatch(r"\D*[\d.,]+[kKM]\b.*", cell) for cell in cells)
+    return bool(has_currency or is_attached or len("".join(found - {"l"})) > 1)
 
 
 def find_format(
@@ -130,15 +168,25 @@ def find_format(
 
     The mark is "" if the cells leave it open, and "?" if a point cannot be presumed either.
     """
+    drawn = _amounts(draw_cells(cells, counts), False)
+    if np.isnan(np.fmax(drawn.by_point, drawn.by_comma)).all():
+        return None
     texts = list(map(clean, cells))
     amounts = _amounts(texts, False)
-    if has_magnitudes := _has_magnitudes(cells, amounts):
+    has_magnitudes = _has_magnitudes(cells, amounts)
+    if has_magnitudes and any(map(MAGNITUDE.search, set(amounts.unit))):
         amounts = _amounts(texts, True)
     is_read = ~np.isnan(np.fmax(amounts.by_point, amounts.by_comma)) & (counts > 0)
     units = Counter(amounts.unit[is_read].tolist())
     unit = max(sorted(units), key=units.__getitem__, default="")
     unit = unit or next((each for each, _ in units.most_common() if CURRENCY.fullmatch(each)), "")
-    is_read &= ~np.isnan(conversions(amounts.unit, unit))
+    foreign = [other for other in units if other != unit and CURRENCY.fullmatch(other)]
+    if CURRENCY.fullmatch(unit) and counts @ np.isin(amounts.unit, foreign) > counts.sum() / 5:
+        raise ValueError(
+            f"Column {name!r} mixes currencies, such as {unit!r} and {foreign[0]!r}. Convert the "
+            "amounts to one, or put the currency in a column of its own."
+        )
+    is_read &= ~np.isnan(_factors(amounts, unit))
     if counts @ is_read <= counts.sum() / 2:
         return None
     amounts = amounts._make(field[is_read] for field in amounts)
@@ -155,6 +203,8 @@ def _find_mark(amounts: Any, cells: Array, unit: str, name: str, asked: str) -> 
         # Odd cells do not overrule the option. A column that is plainly written otherwise does.
         other = asked.translate(SWAP_MARKS)
         return other if votes[other] > max(1, len(cells) / 4) and not votes[asked] else asked
+    if min(votes.values()) > max(1, len(cells) / 20):  # several people typed them
+        return "?"
     has_comma, has_point = by_point > by_comma, by_point < by_comma
     is_unclear, lead = has_comma | has_point, votes["."] - votes[","]
     # One 12,5 is too little to settle hundreds like 5,250, but one 1,234.56 is enough.
@@ -186,7 +236,7 @@ def _unclear(name: str, cell: str) -> ValueError:
 def parse(cells: list[str], name: str, decimal: str, unit: str, has_magnitudes: bool) -> Array:
     """Return each cell's number in the given format, or NaN."""
     amounts = _amounts(list(map(clean, cells)), has_magnitudes)
-    factors = conversions(amounts.unit, unit)
+    factors = _factors(amounts, unit)
     by_point, by_comma = factors * amounts.by_point, factors * amounts.by_comma
     if decimal in (".", ","):
         return by_point if decimal == "." else by_comma

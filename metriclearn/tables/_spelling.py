@@ -186,7 +186,9 @@ def _are_labels(column: Any, values: Array, is_stray: Array) -> bool:
     cells = [cell.strip() for cell in distinct_cells(column)[0]]
     is_few = len(np.unique(values[np.isfinite(values)])) <= MOST_NUMERIC_LABELS
     if not is_stray[1:].any():  # the first row may be a units row
-        return is_few and 0 < sum(cell.endswith("+") for cell in cells) < len(cells) / 2
+        has_bounds = any(cell.startswith(("<", ">", "≤", "≥")) for cell in cells)
+        n_open = sum(cell.endswith("+") for cell in cells)
+        return is_few and (has_bounds or 0 < n_open < len(cells) / 2)
     return is_few or any(re.fullmatch(r"0\d+", cell) for cell in cells)
 
 

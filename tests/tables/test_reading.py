@@ -62,6 +62,20 @@ def times(cells):
         ("1 year|3 years|6 months|4 years", [1, 3, 0.5, 4]),
         ("850 sq. ft.|1200 sq ft", [850, 1200]),
         ("12,5 %|%40|7%", [12.5, 40, 7]),
+        ("2h 50m|45m|PT1H30M|1h 5m", [10_200, 2700, 5400, 3900]),
+        ("45m|50m|55m|1h 5m", [45, 50, 55, 65]),
+        ("5'11\"|6'|5 ft 4 in|180 cm", [1.8034, 1.8288, 1.6256, 1.8]),
+        ("2 years 3 months|1 year|4 years", [2.25, 1, 4]),
+        ("2.5 GHz|800 MHz|3.1 GHz", [2.5, 0.8, 3.1]),
+        ("100 Mbps|1 Gbps|50 Mbps", [100, 1000, 50]),
+        ("12 m2|14 m^2|10 sqm", [12, 14, 10]),
+        ("1 inch|3 inches|2 ft|5 inches", [1, 3, 24, 5]),
+        ("1.5 Cr|45 Lac|80 L", [15e6, 4.5e6, 8e6]),
+        ("1,2 Mio. €|950 Tsd. €", [1.2e6, 950e3]),
+        ("4.1/5|3 /5|2.5/5", [4.1, 3, 2.5]),
+        ("4.5 out of 5 stars|3 out of 5 stars", [4.5, 3]),
+        ("1.5|2,5|3.25|4,75|7", [1.5, 2.5, 3.25, 4.75, 7]),
+        (["<0.5", "~2", *map(str, ROWS), "> 90"], [0.5, 2, *ROWS, 90]),
         (["1,5", 1.234, 7], [1.5, 1.234, 7]),
     ],
 )
@@ -80,6 +94,11 @@ def test_numbers_with_any_unit_are_numbers(cells, expected):
         "9:00-10:00|8:00-9:00",
         "Jan 15|Feb 20",
         "1.2.3|1.4.0",
+        "3.10.12|3.11.10|11.2.14",
+        "<=50K|>50K",
+        "0|1|2|>2",
+        "120/80|140/100|110/70",
+        "1.6 TDI|2.0 HDi|1.2 Petrol",
         "now|today",
         "|".join([*(f"{n:02}" for n in ROWS), "2A", "2B"]),
     ],
@@ -135,6 +154,8 @@ def test_an_option_holds_against_an_odd_cell_but_not_against_a_whole_column():
         ("1.789 €|1.659 €", None, "decimal="),
         ("780 €|950 €", "1.200 €", "decimal="),
         ([*(f"{n},250" for n in range(1, 30)), "12,5"], None, "decimal="),
+        ("1.5|2,5|3.25|4,75|1,200", None, "decimal="),
+        ("$12|€13|£14|$15", None, "mixes currencies"),
         ("24-03-01|24-04-17|23-11-28", None, "yearfirst=True"),
         ("24/03/01|23/04/01", None, "yearfirst=True"),
         ("2024-03-01|2024-04-17", "24-03-01", "yearfirst=True"),
@@ -161,12 +182,22 @@ def test_what_can_be_read_in_two_ways_gets_a_question(cells, later, message):
             {},
             "2024-03-05 14:30|2024-03-05 00:10",
         ),
+        ("1.3.24|15.4.24|28.9.23", {}, "2024-03-01|2024-04-15|2023-09-28"),
+        ("1. März 2024|15. Okt. 2024 10:30 Uhr", {}, "2024-03-01|2024-10-15 10:30"),
+        ("1er août 2024|3 juil. 2024|15 de enero de 2024", {}, "2024-08-01|2024-07-03|2024-01-15"),
+        ("2024Q1|Q3 2024|2023-Q4", {}, "2024-01|2024-07|2023-10"),
+        ("20240301T101500Z|2024-03-02T10:00Z[UTC]", {}, "2024-03-01 10:15|2024-03-02 10:00"),
         ("05Sept2024|2024年3月1日|03/2024|2024-05", {}, "2024-09-05|2024-03-01|2024-03|2024-05"),
         ("2024-03-01T10:00:00.25|2024-03-01 12am", {}, "2024-03-01 10:00:00.25|2024-03-01"),
     ],
 )
 def test_dates(cells, options, expected):
     assert read(cells, **options) == times(expected)
+
+
+def test_a_magnitude_is_not_mixed_with_an_unknown_one():
+    with pytest.warns(UserWarning, match="'1.2 Mio' at position 0"):
+        assert np.isnan(read(["1.2 Mio", *(f"{n} Tausend" for n in ROWS)])[0])
 
 
 def test_the_century_is_that_of_the_fit():
