@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import FeatureUnion
+from sklearn.preprocessing import Binarizer
 
 from metriclearn._linalg import dense
 from metriclearn._models import steps_of
@@ -53,6 +54,8 @@ def _rows_for(step: Any, outputs: Array | None) -> Array:
     if hasattr(step, "quantiles_"):  # it jumps at tied values, which float32 may round
         tied = step.quantiles_[np.linspace(0, step.n_quantiles_ - 1, N_ROWS).astype(int)]
         return np.where(rows > 0.5, tied, (tied + tied[::-1]) / 2)
+    if isinstance(step, Binarizer):
+        return step.threshold + np.random.default_rng(0).normal(size=rows.shape)
     if isinstance(step, FeatureUnion):
         branches = [branch for _, branch in step.transformer_list if not isinstance(branch, str)]
         return probe_rows(steps_of(branches[0])) if branches else rows

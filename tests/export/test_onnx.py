@@ -135,6 +135,7 @@ def test_normalizers_take_negative_and_empty_rows(path, norm):
         preprocessing.PolynomialFeatures(include_bias=False),
         preprocessing.KBinsDiscretizer(3, encode="ordinal", strategy="uniform"),
         SelectKBest(k=2),
+        preprocessing.Binarizer(threshold=4),
     ],
 )
 def test_the_probe_suits_steps_that_take_only_some_values(path, step):
