@@ -9,6 +9,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array, get_tags
 
+from metriclearn._lazy import is_lazy
 from metriclearn._linalg import dense
 from metriclearn._typing import Array
 from metriclearn._validation import check_complete
@@ -54,7 +55,9 @@ def has_two_domains(model: Any) -> bool:
 
 def is_empty(X: Any) -> bool:
     """Say whether X is a list, an array or a frame with no samples."""
-    return len(X) == 0 if isinstance(X, list | tuple) else getattr(X, "shape", ())[:1] == (0,)
+    if isinstance(X, list | tuple):
+        return len(X) == 0
+    return not is_lazy(X) and getattr(X, "shape", ())[:1] == (0,)
 
 
 def drop_abstentions(step: Any, output: Any) -> tuple[Any, Array | None]:

@@ -13,7 +13,18 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
-from metriclearn import ITML, LMNN, LSML, MMC, RCA, RFM, LMNNClassifier, MetricClassifier, Siamese
+from metriclearn import (
+    ITML,
+    LMNN,
+    LSML,
+    MMC,
+    RCA,
+    RFM,
+    Gallery,
+    LMNNClassifier,
+    MetricClassifier,
+    Siamese,
+)
 from metriclearn.constraints import pairs_from_labels, triplets_from_labels
 from tests.oracles import LargeMarginProblem
 from tests.support import LEARNERS, assert_same_metric, build, small_problem
@@ -85,6 +96,14 @@ def test_the_classifier_keeps_and_scores_rows_with_their_labels():
     given = rows_and_labels(unsteady())
     model = LMNNClassifier(max_anchors=20, rule="energy", random_state=0).fit(*given)
     assert model.score(*given) == model.score(TABLE[COLUMNS], Y) > 0.8
+
+
+def test_a_gallery_takes_a_frame_only_if_its_order_holds():
+    gallery = Gallery(None, threshold=0)
+    with pytest.raises(ValueError, match="persist"):
+        gallery.enroll(*rows_and_labels(unsteady()))
+    gallery.enroll(*rows_and_labels(unsteady().persist()))
+    assert gallery.identify(TABLE[COLUMNS]).tolist() == list(Y)
 
 
 def test_constraints_stay_with_their_labels_and_pairs_with_each_other():

@@ -17,6 +17,7 @@ from metriclearn.gallery._ids import check_ids
 from metriclearn.gallery._metadata import check_metadata, check_where, passes
 from metriclearn.gallery._stores import Neighbors, Query, Rows, open_store
 from metriclearn.metrics import gallery_thresholds, nearest_other_ids
+from metriclearn.validation import find_copies
 
 _PARAMETERS = ("model", "threshold", "n_jobs", "store", "index", "ef_search")
 
@@ -433,7 +434,7 @@ class Gallery:
             grow tenfold.
         ids : array-like of shape (n_samples,), optional
             Who they really are. Each sample without an id, or with None, counts as a different
-            person who is not enrolled.
+            person who is not enrolled, unless it is a copy or a near copy of another.
         false_accept_rate : float, default=0.01
             The share of strangers that may be admitted.
 
@@ -456,7 +457,8 @@ class Gallery:
         blocks = self._rows(embeddings)
         with start_workers(self.n_jobs) as workers:
             distances, enrolled = nearest_other_ids(blocks, embeddings, names, workers)
-        steps = gallery_thresholds(distances, names, enrolled, false_accept_rate)
+        copies = find_copies(embeddings)
+        steps = gallery_thresholds(distances, names, copies, enrolled, false_accept_rate)
         size = sum(len(block.ids) for block in blocks)
         self._store.set_calibration(Calibration(steps, size, len(enrolled)))
         self._threshold = None

@@ -72,13 +72,16 @@ def nearest_other_ids(
 
 
 def gallery_thresholds(
-    distances: Array, names: Array, enrolled: set, rate: float
+    distances: Array, names: Array, copies: Array, enrolled: set, rate: float
 ) -> list[list[float]]:
-    """Choose a gallery's thresholds from each sample's distance to the nearest other id."""
+    """Choose a gallery's thresholds from each sample's distance to the nearest other id.
+
+    Samples with no name are one person if they have the same number in ``copies``.
+    """
     if not np.isfinite(distances).any():
         raise ValueError("No sample could be mistaken for another id. Enrol identities first.")
     numbers: dict = {}
-    keys = [(row,) if name is None else name for row, name in enumerate(names)]
+    keys = [(copy,) if name is None else name for name, copy in zip(names, copies, strict=True)]
     people = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     losses = 1 / np.bincount(people)[people]
     is_member = np.array([name in enrolled for name in names])

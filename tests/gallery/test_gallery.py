@@ -79,6 +79,14 @@ def test_a_gallery_that_outgrows_its_calibration_refuses_wherever_it_goes(new_ur
         assert moved.remove(range(5, 41)).threshold == first
 
 
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_copies_of_a_sample_count_as_one_stranger(noise):
+    rows = np.random.default_rng(0).normal(size=(500, 8))
+    copies = np.repeat(rows[:20], 10, axis=0) + noise * rows[20:220]
+    with pytest.raises(ValueError, match="cannot be assured from 20 people"):
+        Gallery(None).enroll(rows[300:], range(200)).calibrate(copies)
+
+
 def test_an_emptied_gallery_with_no_model_forgets_its_calibration():
     gallery = Gallery(None).enroll([[0]], "a").calibrate([[5]], false_accept_rate=0.5)
     assert gallery.remove("a").enroll([[0]], "b").threshold is None

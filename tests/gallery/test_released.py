@@ -105,4 +105,4 @@ def test_a_released_model_keeps_the_digest_that_its_stores_hold(tmp_path, name, 
 
 def test_a_released_table_model_loses_its_digest_when_it_is_fitted_again():
     model = load(FOLDER.with_name("release_0_2") / "TableEncoder.mlearn")
-    assert not Gallery(model.fit(X)).fingerprint.startswith(recorded("fingerprints")["TableEncoder"])
+    assert Gallery(model).fingerprint != Gallery(model.fit(X)).fingerprint
