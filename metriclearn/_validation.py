@@ -200,6 +200,20 @@ def encode_labels(y: ArrayLike | None, n_samples: int | None = None) -> tuple[Ar
     return classes, codes
 
 
+def read_rows(name: str, rows: ArrayLike, n_rows: float, lowest: int = 0) -> Array:
+    """Validate row numbers, in an array of any shape."""
+    numbers = np.asarray(check_complete(rows, name))
+    kind = numbers.dtype.kind
+    if kind not in "iuf" or (kind == "f" and (numbers != np.floor(numbers)).any()):
+        raise ValueError(f"{name} must be whole row numbers, not ids, flags or fractional values.")
+    if (outside := numbers[(numbers < lowest) | (numbers >= n_rows)]).size:
+        raise ValueError(
+            f"{name} include {outside[0]}, which is out of range: "
+            f"the rows are numbered 0 to {n_rows - 1}."
+        )
+    return numbers.astype(np.intp, copy=False)
+
+
 def check_indices(name: str, indices: ArrayLike, n_columns: int, n_samples: int) -> Array:
     """Validate a table of row indices, since the compiled loops do not check bounds."""
     array = np.asarray(check_complete(indices, name))
@@ -208,17 +222,7 @@ def check_indices(name: str, indices: ArrayLike, n_columns: int, n_samples: int)
             f"{name} must be row indices into X, of shape (m, {n_columns}) with m >= 1, "
             f"but its shape is {array.shape}."
         )
-    if array.dtype.kind not in "iuf":
-        raise ValueError(f"{name} must hold integer row indices, not values of type {array.dtype}.")
-    if array.dtype.kind == "f" and (array != np.floor(array)).any():
-        raise ValueError(f"{name} must hold integer row indices, but some are fractional or NaN.")
-    if array.min() < 0 or array.max() >= n_samples:
-        worst = array.min() if array.min() < 0 else array.max()
-        raise ValueError(
-            f"{name} holds the index {worst}, which is out of range: "
-            f"the rows of X are numbered 0 to {n_samples - 1}."
-        )
-    return array.astype(np.intp, copy=False)
+    return read_rows(f"The entries of {name}", array, n_samples)
 
 
 def check_pair_labels(same: ArrayLike, n_pairs: int, name: str = "same") -> Array:

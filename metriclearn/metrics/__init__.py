@@ -7,7 +7,6 @@ from metriclearn.metrics._corpus import (
     ranks_of_matches as ranks_of_matches,
     read_embeddings as read_embeddings,
     read_matches as read_matches,
-    read_rows as read_rows,
     scores_by_query as scores_by_query,
 )
 from metriclearn.metrics._retrieval import map_at_r, precision_at_1, r_precision, recall_at_k

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from metriclearn._typing import Array
-from metriclearn._validation import check_complete, check_count
+from metriclearn._validation import check_complete, check_count, read_rows
 from metriclearn.distances import document_blocks, inner_products, query_blocks
 
 # The products of entries within this factor of 1 neither overflow nor vanish in float32.
@@ -42,19 +42,6 @@ def read_embeddings(name: str, embeddings: Any) -> Array:
             f"{1 / WIDEST_SCALE:g} and {WIDEST_SCALE:g}. Rescale the embeddings."
         )
     return rows
-
-
-def read_rows(name: str, rows: ArrayLike, n_rows: float, lowest: int = 0) -> Array:
-    """Check an array of row numbers."""
-    numbers = np.asarray(check_complete(rows, name))
-    if numbers.dtype.kind not in "iuf" or (numbers != np.floor(numbers)).any():
-        raise ValueError(f"{name} must be whole row numbers, not ids, flags or fractions.")
-    if (outside := numbers[(numbers < lowest) | (numbers >= n_rows)]).size:
-        raise ValueError(
-            f"{name} include {outside[0]}, which is out of range: "
-            f"the rows are numbered 0 to {n_rows - 1}."
-        )
-    return numbers.astype(np.intp)
 
 
 def read_matches(

@@ -20,10 +20,8 @@ def fitted_steps(model: Any) -> list[Any]:
     for step in steps_of(model):
         if hasattr(step, "refit") and hasattr(step, "cv"):
             check_is_fitted(step)
-            if not step.refit:
-                raise ValueError("A search with refit=False keeps no fitted model to plot.")
-            steps += fitted_steps(step.best_estimator_)
-        elif isinstance(step, PairClassifier):
+            raise ValueError("A search with refit=False keeps no fitted model to plot.")
+        if isinstance(step, PairClassifier):
             check_is_fitted(step)
             steps += fitted_steps(step.learner_)
         else:

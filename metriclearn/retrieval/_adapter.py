@@ -19,11 +19,12 @@ from metriclearn._validation import (
     check_number,
     check_option,
     make_generator,
+    read_rows,
     unchanged_on_error,
 )
 from metriclearn.base import estimator_parameters
 from metriclearn.distances import highest_scores
-from metriclearn.metrics import ranking_scores, read_matches, read_rows
+from metriclearn.metrics import ranking_scores, read_matches
 from metriclearn.retrieval._corpus import Corpus
 from metriclearn.retrieval._inputs import (
     check_columns,

@@ -44,9 +44,11 @@ PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 # The units that one column or one cell may mix, under the unit that they are multiples of.
 SCALES: dict[str, dict[str, float]] = {
     "g": {"μg": 1e-6, "mg": 1e-3, "g": 1, "kg": 1e3, "t": 1e6, "oz": 28.349523125, "lb": 453.59237},
-    "m": {"mm": 1e-3, "cm": 1e-2, "m": 1, "km": 1e3, "mi": 1609.344, "mile": 1609.344}
-    | {"in": 0.0254, "inch": 0.0254, '"': 0.0254, "''": 0.0254}
-    | {"ft": 0.3048, "foot": 0.3048, "feet": 0.3048, "'": 0.3048},
+    "m": {
+        **{"mm": 1e-3, "cm": 1e-2, "m": 1, "km": 1e3, "mi": 1609.344, "mile": 1609.344},
+        **dict.fromkeys(["in", "inch", '"', "''"], 0.0254),
+        **dict.fromkeys(["ft", "foot", "feet", "'"], 0.3048),
+    },
     "m2": {"m2": 1, "sqm": 1, "ft2": 0.09290304, "sqft": 0.09290304, "ha": 1e4, "km2": 1e6},
     "ml": {"ml": 1, "cl": 10, "l": 1e3},
     "s": {"ms": 1e-3, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}

@@ -1,6 +1,7 @@
 """The classifier that labels a pair of samples as same or different."""
 
 import warnings
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +32,7 @@ from metriclearn._validation import (
     read_labels,
     unchanged_on_error,
 )
+from metriclearn.base import estimator_parameters
 from metriclearn.constraints import SmallClassWarning, linked_groups
 from metriclearn.metrics import OperatingPoints, pair_threshold
 from metriclearn.verification._pairs import (
@@ -90,6 +92,7 @@ def _fit_sigmoid(distances: Array, same: Array, share_same: float) -> tuple[floa
     return slope, float(model.intercept_.item() - slope * centre)
 
 
+@estimator_parameters
 class PairClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that says whether two samples are of the same class or person.
 
@@ -141,24 +144,15 @@ class PairClassifier(ClassifierMixin, BaseEstimator):
     array([ True, False])
     """
 
-    _stored = ("classes_", "learner_", "threshold_", "_sigmoid")
+    learner: Any
+    _: KW_ONLY
+    threshold: str | float = "accuracy"
+    beta: float = 1.0
+    false_accept_rate: float = 0.01
+    validation_fraction: float = 0.3
+    random_state: Any = 0
 
-    def __init__(
-        self,
-        learner: Any,
-        *,
-        threshold: str | float = "accuracy",
-        beta: float = 1.0,
-        false_accept_rate: float = 0.01,
-        validation_fraction: float = 0.3,
-        random_state: Any = 0,
-    ) -> None:
-        self.learner = learner
-        self.threshold = threshold
-        self.beta = beta
-        self.false_accept_rate = false_accept_rate
-        self.validation_fraction = validation_fraction
-        self.random_state = random_state
+    _stored = ("classes_", "learner_", "threshold_", "_sigmoid")
 
     def _check_parameters(self) -> None:
         check_model("learner", self.learner)
