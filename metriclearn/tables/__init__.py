@@ -14,7 +14,7 @@ from metriclearn.tables._encoder import TableEncoder
 from metriclearn.tables._explanation import Explanation
 from metriclearn.tables._neighbor_vote import NeighborVote as NeighborVote
 from metriclearn.tables._penguins import load_penguins
-from metriclearn.tables._reading import TableFormat as TableFormat
+from metriclearn.tables._reading import TableFormat as TableFormat, find_spelling as find_spelling
 from metriclearn.tables._regressor import MetricRegressor
 from metriclearn.tables._spelling import Spelling as Spelling
 

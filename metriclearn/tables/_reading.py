@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,12 @@ class TableFormat:
     def learn(cls, X: SamplesLike, **options: Any) -> "TableFormat":
         """Find each column's kind and format. The options are those of ``learn_format``."""
         return learn_format(X, **options)[0]
+
+    @classmethod
+    def outline(cls, X: SamplesLike) -> "TableFormat":
+        """Check a table's header and name its columns, all of which are still ignored."""
+        names, labels = _name_columns(X, _frames.as_frame(X))
+        return cls(names, labels, [Spelling("ignored")] * len(names))
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -72,6 +79,32 @@ class TableFormat:
         return pd.DataFrame(columns, index=range(len(frame)))
 
 
+def _name_columns(X: SamplesLike, frame: Any) -> tuple[list[str], list[str]]:
+    labels = list(map(str, frame.columns)) if _frames.has_labels(X) else []
+    is_named = labels and all(isinstance(label, str) for label in frame.columns)
+    _frames.check_unique(labels)
+    _frames.check_header(frame)
+    return labels if is_named else [f"x{place}" for place in range(frame.shape[1])], labels
+
+
+def _date_orders(decimal: str | None, dayfirst: bool | None, yearfirst: bool) -> list[str]:
+    """Check the options of reading, and return the orders of day, month and year that they ask."""
+    if decimal is not None:
+        check_option("decimal", decimal, (".", ","))
+    if dayfirst not in (None, True, False) or yearfirst not in (True, False):
+        raise ValueError("dayfirst must be None, True or False, and yearfirst True or False.")
+    return ["ymd"] * bool(yearfirst) + ["dmy" if dayfirst else "mdy"] * (dayfirst is not None)
+
+
+def find_spelling(column: Any, decimal: str | None, dayfirst: bool | None) -> Spelling | None:
+    """Return how one column is read, or None if its cells leave that open."""
+    orders = _date_orders(decimal, dayfirst, False)
+    with suppress(ValueError):
+        column = _frames.with_native_type(column)
+        return learn_column(column, str(column.name), "", decimal or "", orders)[0]
+    return None
+
+
 def learn_format(
     X: SamplesLike,
     *,
@@ -86,17 +119,8 @@ def learn_format(
     The other options are those of :class:`TableEncoder`.
     """
     frame = _frames.as_frame(X)
-    labels = list(map(str, frame.columns)) if _frames.has_labels(X) else []
-    is_named = labels and all(isinstance(label, str) for label in frame.columns)
-    names = labels if is_named else [f"x{place}" for place in range(frame.shape[1])]
-    asked = _asked_kinds(kinds, names, labels)
-    if decimal is not None:
-        check_option("decimal", decimal, (".", ","))
-    if dayfirst not in (None, True, False) or yearfirst not in (True, False):
-        raise ValueError("dayfirst must be None, True or False, and yearfirst True or False.")
-    orders = ["ymd"] * bool(yearfirst) + ["dmy" if dayfirst else "mdy"] * (dayfirst is not None)
-    _frames.check_unique(labels)
-    _frames.check_header(frame)
+    names, labels = _name_columns(X, frame)
+    asked, orders = _asked_kinds(kinds, names, labels), _date_orders(decimal, dayfirst, yearfirst)
     positions = np.arange(len(frame)) if rows is None else np.flatnonzero(rows)
     frame = frame if len(positions) == len(frame) else frame.iloc[positions]
 
@@ -115,7 +139,7 @@ def learn_format(
         readings.append(values)
 
     by_kind = [(each.kind, values) for each, values in zip(spellings, readings, strict=True)]
-    if is_named:
+    if names == labels:
         _frames.check_no_totals([v for kind, v in by_kind if kind == "number"], totals, positions)
     _report_strays(strays, [v for kind, v in by_kind if kind in ("number", "date")], positions)
     return TableFormat(names, labels, spellings), readings
