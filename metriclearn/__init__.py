@@ -24,6 +24,7 @@ from metriclearn.linear import (
     KernelLMNN,
     LMNNClassifier,
 )
+from metriclearn.matching import RecordMatcher
 from metriclearn.persistence import load, save
 from metriclearn.prototypes import PrototypeClassifier
 from metriclearn.retrieval import RetrievalAdapter
@@ -63,6 +64,7 @@ __all__ = [
     "MetricRegressor",
     "PairClassifier",
     "PrototypeClassifier",
+    "RecordMatcher",
     "RetrievalAdapter",
     "TableEncoder",
     "constraints",

@@ -8,9 +8,9 @@ from tqdm import tqdm
 
 @contextmanager
 def progress_bar(
-    title: str, verbose: bool, total: int | None = None
+    title: str, verbose: bool, total: int | None = None, delay: float = 0
 ) -> Iterator[Callable[[int, str], None]]:
-    """Yield a function that shows a position and a note."""
+    """Yield a function that shows a position and a note, once ``delay`` seconds have passed."""
     if not verbose:
         yield lambda position, note: None
         return
@@ -18,7 +18,7 @@ def progress_bar(
     class Bar(tqdm):
         monitor_interval = 0  # the monitor thread would outlive the fit
 
-    with Bar(desc=title, total=total, miniters=0) as bar:
+    with Bar(desc=title, total=total, miniters=0, delay=delay) as bar:
 
         def show(position: int, note: str) -> None:
             bar.set_postfix_str(note, refresh=False)

@@ -15,6 +15,7 @@ X = np.sin(np.arange(96).reshape(24, 4) ** 2) + Y[:, None] * [2, 0, -1, 0]
 FRAME = pd.DataFrame(X, columns=list("abcd"))
 IMAGES = np.sin(np.arange(24 * 64).reshape(24, 8, 8) ** 2) + np.eye(8)[Y][:, None]
 TEXTS = [f"{['card', 'pin', 'ключ'][label]} {row}" for row, label in enumerate(Y)]
+RECORDS = FRAME.round(2).assign(text=TEXTS)
 INDICES = np.column_stack(np.triu_indices(24, 1))
 SAME = np.equal(*Y[INDICES.T])
 TINY = {"width": 4, "n_components": 4, "max_epochs": 2, "random_state": 0}
@@ -60,6 +61,7 @@ MODELS = {
         lambda: ml.PrototypeClassifier(ml.RCA()).fit(X[Y > 0], Y[Y > 0]).partial_fit(X[:1], [0]),
         X,
     ),
+    "matcher": (lambda: ml.RecordMatcher().fit(RECORDS, RECORDS[::-1], [(0, 23)]), RECORDS),
     "head": (frozen_head, X[INDICES[:9]]),
     "cnn": (lambda: ml.Siamese(**TINY).fit(IMAGES, Y), IMAGES),
     "flat": (lambda: ml.Siamese("linear", **TINY).fit(IMAGES, Y), IMAGES),
@@ -67,7 +69,16 @@ MODELS = {
     "sequence": (lambda: ml.Siamese("sequence", **TINY).fit(TEXTS, Y), TEXTS),
     "towers": (lambda: ml.CrossDomainSiamese(shared=True, **TINY).fit(X, X * 2, Y), X),
 }
-SINCE_FORMAT_2 = ["KernelLMNN", "prototypes", "LMNNCV", "MMCCV", "RFM", "table", "table_vote"]
+SINCE_FORMAT_2 = [
+    "KernelLMNN",
+    "matcher",
+    "prototypes",
+    "LMNNCV",
+    "MMCCV",
+    "RFM",
+    "table",
+    "table_vote",
+]
 
 
 def answers(name, model):
@@ -76,6 +87,8 @@ def answers(name, model):
         return np.c_[
             model.search(samples)[1], [str(found) == "a" for found in model.identify(samples)]
         ]
+    if isinstance(model, ml.RecordMatcher):
+        return np.r_[model.match(samples), model.matches_]
     if isinstance(model, ml.PairClassifier):
         return np.c_[model.predict_proba(samples), model.predict(samples)]
     if isinstance(model, ml.LMNNClassifier | ml.MetricClassifier | ml.PrototypeClassifier):

@@ -17,6 +17,7 @@ _OWN = {
     "metriclearn.linear": linear.__all__,
     "metriclearn.deep": ["Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese"],
     "metriclearn.faces": ["FaceEncoder"],
+    "metriclearn.matching": ["RecordMatcher", "Layout", "Records", "Scorer"],
     "metriclearn.prototypes": ["PrototypeClassifier"],
     "metriclearn.retrieval": ["RetrievalAdapter"],
     "metriclearn.tables": [
