@@ -4,6 +4,8 @@ from metriclearn.kernel_machine._machine import (
     KernelMachine as KernelMachine,
     fit_exactly as fit_exactly,
     fit_in_blocks as fit_in_blocks,
+    predict_without as predict_without,
+    row_weights as row_weights,
 )
 from metriclearn.kernel_machine._metric import (
     KernelMetric as KernelMetric,
@@ -17,6 +19,7 @@ from metriclearn.kernel_machine._ridge import (
     Kernel as Kernel,
     Targets as Targets,
     log_softmax as log_softmax,
+    squared_distances as squared_distances,
 )
 from metriclearn.kernel_machine._targets import (
     class_targets as class_targets,

@@ -46,9 +46,16 @@ class KernelMachine:
     supports: Array
     coefficients: Array
 
+    def _members(self, queries: Array) -> list[tuple[int, Array]]:
+        cells = _nearest_centres(queries, self.centres)[0]
+        return [(cell, np.flatnonzero(cells == cell)) for cell in np.unique(cells)]
+
+    def regions(self, queries: Array) -> list[tuple[Array, Array]]:
+        """Return the queries of each cell, and the training rows whose kernels predict them."""
+        return [(rows, np.unique(self.supports[cell])) for cell, rows in self._members(queries)]
+
     def predict(self, points: Array, queries: Array, workers: Workers) -> Array:
         """``points`` are the embeddings of the training rows, which the machine does not keep."""
-        cells = _nearest_centres(queries, self.centres)[0]
         scores = np.empty((len(queries), len(self.mean)))
 
         def predict_chunk(chunk: tuple[int, Array]) -> None:
@@ -57,7 +64,7 @@ class KernelMachine:
             similarities = self.kernel(queries[rows].astype(np.float64), supports)
             scores[rows] = self.mean + similarities @ self.coefficients[cell]
 
-        members = [(cell, np.flatnonzero(cells == cell)) for cell in np.unique(cells)]
+        members = self._members(queries)
         workers.map(
             predict_chunk,
             [(cell, rows[part]) for cell, rows in members for part in row_blocks(len(rows), CHUNK)],
@@ -95,6 +102,37 @@ def fit_exactly(
     centre = np.zeros((1, points.shape[1]))
     machine = KernelMachine(kernel, mean, centre, order[None], coefficients[None])
     return machine, targets.values[held] - residuals
+
+
+def predict_without(
+    points: Array, targets: Targets, kernel: Kernel, left_out: list[Array], workers: Workers
+) -> Array:
+    """Predict the first row of each set in ``left_out`` from the rows outside that set."""
+    root = inverse_factor(lower_factor(kernel.gram(points, targets)))
+    inverse = root.T @ root
+    mean = np.average(targets.values, axis=0, weights=targets.weights)
+    coefficients = inverse @ (targets.values - mean)
+
+    def predict(rows: Array) -> Array:
+        residuals = np.linalg.solve(inverse[np.ix_(rows, rows)], coefficients[rows])
+        return targets.values[rows[0]] - residuals[0]
+
+    return np.array(workers.map(predict, left_out))
+
+
+def row_weights(
+    points: Array, targets: Targets, kernel: Kernel, queries: Array, rows: Array
+) -> Array:
+    """Return the weight of some ``rows`` for each query, in the exact machine of the points.
+
+    A prediction is a weighted sum of the targets, with the mean taking what weight is left.
+    """
+    points = points.astype(np.float64)
+    factor, weights = lower_factor(kernel.gram(points, targets)), np.empty(rows.shape)
+    for part in row_blocks(len(queries), CHUNK):
+        every = cho_solve((factor, True), kernel(queries[part], points).T, check_finite=False)
+        weights[part] = np.take_along_axis(every.T, rows[part], axis=1)
+    return weights
 
 
 def _blocks(

@@ -23,7 +23,9 @@ _OWN = {
     "metriclearn.tables": [
         *("MetricClassifier", "MetricRegressor", "TableEncoder"),
         *("CategoryCode", "NumberCode", "Spelling", "TableFormat"),
-        *("ConformalErrors", "NeighborVote", "SoftmaxCalibration"),
+        *("NeighborVote", "Reach", "Timeline", "Trend"),
+        *("ConformalErrors", "ConformalRatios", "ErrorSizes", "LaterErrors", "StrangerErrors"),
+        *("Probabilities", "RareVotes", "SoftmaxCalibration"),
     ],
     "metriclearn.kernel_machine": ["Kernel", "KernelMachine"],
     "metriclearn.gallery": ["Gallery"],

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metriclearn import tables
 from metriclearn._schema import declared_fields
+from metriclearn.distances import nearest_neighbors
 from metriclearn.tables import Spelling, TableFormat
 
 Fields = dict[str, Any]
@@ -60,6 +62,13 @@ RENAMED_IN_3: dict[str, dict[str, str | None]] = {}
 ADDED_IN_3: dict[str, Fields] = {
     "BaseLMNN": {"trim": False, "n_trimmed_": 0},
     "Kernel": {"group_variance": 0.0},
+    "MetricPredictor": {"time": None, "time_": None, "novelty_fallback": False, "_timeline": None},
+    "MetricRegressor": {
+        **{"target_range": None, "drop_wild_targets": False, "_trend": None},
+        "wild_rows_": np.empty(0, np.intp),
+        "trend_": lambda saved: np.zeros(saved["n_outputs_"]),
+        "target_range_": lambda saved: np.tile([-np.inf, np.inf], (saved["n_outputs_"], 1)),
+    },
     "Pretrained": {"strings": "auto"},
 }
 
@@ -153,6 +162,39 @@ def _table_encoder_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fiel
     return parameters | {"yearfirst": False}, state
 
 
+def _table_predictor_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    """Measure the usual remoteness. The rows' own values, weights and copies were not stored."""
+    if state:
+        points = state["_points"]
+        distances = nearest_neighbors(points, points[:: 1 + len(points) // 500], 2)[0][:, 1]
+        state["_reach"], state["_cells"] = tables.Reach.learn(distances, distances, points, 0), {}
+        state["_weights"], state["_units"] = np.ones(len(points)), np.arange(len(points))
+    return parameters, state
+
+
+def _table_classifier_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    if state:
+        usual, no_classes = state["_calibration"], np.empty(0, np.intp)
+        votes = tables.RareVotes(no_classes, np.empty((len(state["_points"]), 0), bool), no_classes)
+        rates = 1 / usual.n_classes.repeat(usual.n_classes)
+        state["_calibration"] = tables.Probabilities(usual, votes, usual, (0, 1), None, rates)
+    return parameters, state
+
+
+def _conformal_errors_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    """Keep the widths in proportion to the errors nearby, with nothing known of strangers."""
+    rows, errors = parameters["rows"], parameters["errors"]
+    zeros = np.zeros((2, errors.shape[1]))
+    usual = tables.ConformalRatios(parameters["ratios"], parameters["weights"], len(rows))
+    return {
+        "sizes": tables.ErrorSizes(rows, errors, zeros, np.eye(5)[[0] * errors.shape[1]]),
+        "usual": usual,
+        "strangers": tables.StrangerErrors(usual, zeros[0], zeros),
+        "transition": (0, 1),
+        "later": None,
+    }, state
+
+
 # The first step reads version 1, and each one's result is the next one's input.
 STEPS = [
     Step(RENAMED_IN_2, ADDED_IN_2, {"Gallery": _gallery_to_2}),
@@ -161,7 +203,10 @@ STEPS = [
         ADDED_IN_3,
         {
             "BaseSiamese": _network_to_3,
+            "ConformalErrors": _conformal_errors_to_3,
             "Gallery": _gallery_to_3,
+            "MetricClassifier": _table_classifier_to_3,
+            "MetricPredictor": _table_predictor_to_3,
             "Spelling": _spelling_to_3,
             "TableEncoder": _table_encoder_to_3,
         },

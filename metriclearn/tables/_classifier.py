@@ -13,9 +13,9 @@ from metriclearn._threads import Workers
 from metriclearn._typing import Array, SamplesLike
 from metriclearn.base import estimator_parameters
 from metriclearn.kernel_machine import Targets, class_targets, read_classes
-from metriclearn.tables._base import MetricPredictor
-from metriclearn.tables._calibration import SoftmaxCalibration
-from metriclearn.tables._selection import Selection
+from metriclearn.tables._base import Account, MetricPredictor
+from metriclearn.tables._evidence import Evidence, Queries
+from metriclearn.tables._probabilities import Probabilities
 
 
 @estimator_parameters
@@ -39,6 +39,13 @@ class MetricClassifier(ClassifierMixin, MetricPredictor):
     encoder : TableEncoder, optional
         The encoder to clone. Defaults to ``TableEncoder()``, with ``n_bins=1`` if a learner is
         given.
+    time : "auto", str or None, default="auto"
+        The column of dates or numbers that says when a row was observed. Rows later than all
+        training rows then get probabilities that are calibrated on later rows.
+        "auto" takes the date column, or the latest of several.
+    novelty_fallback : bool, default=True
+        Whether probabilities fall back, in the end to the classes' base rates,
+        as a row leaves the training rows.
     n_folds : int, default=4
         The number of folds.
     n_steps : int, optional
@@ -63,6 +70,8 @@ class MetricClassifier(ClassifierMixin, MetricPredictor):
         The fitted encoder. Its ``kinds_`` says how each column was read.
     learner_ : learner
         The fitted metric, on the encoder's features.
+    time_ : str or None
+        The time column.
     rule_ : str
         "knn" or "kernel".
     n_neighbors_ : int or None
@@ -133,13 +142,25 @@ class MetricClassifier(ClassifierMixin, MetricPredictor):
     def _as_targets(self, y: Array, weights: Array) -> Targets:
         return class_targets(y, np.array(list(map(len, self._classes_by_output()))), weights)
 
-    def _calibrate(self, selection: Selection, targets: Targets, workers: Workers) -> Any:
-        return SoftmaxCalibration.learn(selection.scores, targets.take(selection.held))
+    def _calibrate(self, evidence: Evidence, workers: Workers) -> Any:
+        return Probabilities.learn(evidence)
+
+    def _by_output(self, table: Array) -> list[Array]:
+        return np.split(table, np.cumsum(self._calibration.usual.n_classes)[:-1], axis=-1)
 
     def _probabilities(self, X: SamplesLike) -> list[Array]:
-        scores = self._scores(self._embed(X))
-        ends = np.cumsum(self._calibration.n_classes)
-        return np.split(self._calibration(scores), ends[:-1], axis=1)
+        queries = self._queries(*self._encode(X))
+        return self._by_output(self._calibration(queries))
+
+    def _account(self, queries: Queries, indices: Array, scores: Array) -> Account:
+        probabilities, n_classes = self._calibration(queries), self._calibration.usual.n_classes
+        best = np.column_stack([each.argmax(axis=1) for each in self._by_output(probabilities)])
+        predictions, columns = self._labels_of(best), best + np.cumsum(n_classes) - n_classes
+        agrees = (self._labels[indices] == predictions[:, None]).reshape(*indices.shape, -1)
+        output = np.take_along_axis(queries.scores, columns, axis=1)
+        additions = {"calibration": np.take_along_axis(probabilities, columns, axis=1) - output}
+        outputs = np.take_along_axis(scores, columns[:, None], axis=2)
+        return Account(agrees, output, outputs, additions, predictions)
 
     def predict_proba(self, X: SamplesLike) -> Array | list[Array]:
         """Estimate the probability of each class.

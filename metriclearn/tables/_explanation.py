@@ -1,21 +1,20 @@
-"""Similar training rows, and what each column adds to a distance or a prediction."""
+"""The training rows behind a prediction, laid out for a reader."""
 
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from metriclearn._threads import row_blocks
 from metriclearn._typing import Array
-from metriclearn.base import LinearLearner
-from metriclearn.tables._selection import embed_rows
-
-# Importances cost about this many predictions.
-N_SHUFFLED_ROWS = 6000
+from metriclearn.tables._frames import with_native_type
 
 
 class Explanation(NamedTuple):
-    """The most similar training rows of some queries, nearest first.
+    """The most similar training rows of some queries, nearest first, and what they contribute.
+
+    For each query, the ``contributions`` and the ``remainders`` add up to the predicted number, or
+    to the probability of the predicted class. With several outputs, the labels, contributions,
+    adjustments, remainders and predictions have one more axis.
 
     Parameters
     ----------
@@ -23,13 +22,28 @@ class Explanation(NamedTuple):
         The rows' positions in the training table, as ``iloc`` takes them.
     distances : ndarray of shape (n_queries, n_neighbors)
         Their learned distances from the query.
-    labels : ndarray of shape (n_queries, n_neighbors) or (n_queries, n_neighbors, n_outputs)
+    labels : ndarray of shape (n_queries, n_neighbors)
         Their classes or numbers.
     shares : ndarray of shape (n_queries, n_neighbors, n_columns)
         Each column's share of the squared distance. The shares sum to 1, or are all 0 where the
         distance is. Under a full matrix, a column that makes up for another has a negative share.
     columns : list of str
         The names of the columns.
+    weights : ndarray of shape (n_queries, n_neighbors)
+        The rule predicts a weighted mean of all training labels, and these are the rows' weights.
+        A kernel gives negative weights too, which is how it predicts beyond the labels nearby.
+    contributions : ndarray of shape (n_queries, n_neighbors)
+        Each weight times the row's number, or times 1 if it has the predicted class and else 0.
+    adjustments : ndarray of shape (n_queries, n_neighbors)
+        What the rule adds for the ways in which the query differs from the row.
+    remainders : dict of ndarray of shape (n_queries,)
+        "rest" is the contribution of all other rows. "trend" is what time adds to a later row,
+        "range" what keeps a number within its bounds, and "calibration" what turns a class's
+        score into a probability. Those that are 0 for every query are left out.
+    predictions : ndarray of shape (n_queries,)
+        The predicted classes or numbers.
+    cells : dict of ndarray of shape (n_queries, 1 + n_neighbors)
+        For each column that is not ignored, the query's own value and then the rows'.
 
     Examples
     --------
@@ -45,6 +59,12 @@ class Explanation(NamedTuple):
     labels: Array
     shares: Array
     columns: list[str]
+    weights: Array
+    contributions: Array
+    adjustments: Array
+    remainders: dict[str, Array]
+    predictions: Array
+    cells: dict[str, Array]
 
     def to_frame(self) -> Any:
         """Lay the explanation out as a table.
@@ -52,70 +72,61 @@ class Explanation(NamedTuple):
         Returns
         -------
         pandas.DataFrame
-            A row for each query and rank, with the columns "row", "label" and "distance", and
-            then "share of" each column of the training table.
+            Indexed by "query" and "rank". Each query has the lines "query", 1, 2 and so on, and
+            then those of the remainders. The columns are "row", "label", "distance", "weight",
+            "contribution", "adjustment" and "prediction", then the table's own, and then "share
+            of" each. A column of the table whose name is taken gets " (column)" added to it.
         """
-        import pandas as pd
-
         n_queries, n_neighbors = self.indices.shape
-        labels = self.labels.reshape(self.indices.size, -1).T
-        shares = self.shares.reshape(self.indices.size, -1).T
-        label_names = ["label"] if len(labels) == 1 else [f"label {i}" for i in range(len(labels))]
-        table = {
-            "row": self.indices.ravel(),
-            **dict(zip(label_names, labels, strict=True)),
-            "distance": self.distances.ravel(),
-            **{f"share of {name}": each for name, each in zip(self.columns, shares, strict=True)},
+        ranks = ["query", *range(1, n_neighbors + 1), *self.remainders]
+        lines = np.arange(n_queries * len(ranks)).reshape(n_queries, -1)
+
+        def column(values: Array, first_line: int = 1) -> Any:
+            places = lines[:, first_line : first_line + values.shape[1]].ravel()
+            # Whole numbers and booleans keep their type beside the empty cells.
+            flat = pd.array(values.ravel()) if values.dtype.kind in "iub" else values.ravel()
+            return pd.Series(flat, places).reindex(lines.ravel())
+
+        def by_output(name: str, values: Array, first_line: int = 1) -> dict[str, Any]:
+            outputs = np.moveaxis(values.reshape(*values.shape[:2], -1), 2, 0)
+            names = [name] if len(outputs) == 1 else [f"{name} {i}" for i in range(len(outputs))]
+            return {n: column(each, first_line) for n, each in zip(names, outputs, strict=True)}
+
+        remainders = np.stack(list(self.remainders.values()), axis=1)
+        account = {
+            "row": column(self.indices),
+            **by_output("label", self.labels),
+            "distance": column(self.distances),
+            "weight": column(np.c_[self.weights, 1 - self.weights.sum(axis=1)]),
+            **by_output("contribution", np.concatenate([self.contributions, remainders], axis=1)),
+            **by_output("adjustment", self.adjustments),
+            **by_output("prediction", self.predictions[:, None], 0),
         }
-        ranks = [range(n_queries), range(1, n_neighbors + 1)]
-        return pd.DataFrame(table, pd.MultiIndex.from_product(ranks, names=["query", "rank"]))
+        named = enumerate(self.columns)
+        shares = {f"share of {name}": column(self.shares[..., place]) for place, name in named}
+        cells = {
+            name + " (column)" * (name in account or name in shares): column(values, 0)
+            for name, values in self.cells.items()
+        }
+        # The levels are given, since pandas would try to sort the ranks.
+        codes = np.divmod(lines.ravel(), len(ranks))
+        index = pd.MultiIndex([range(n_queries), ranks], codes, names=["query", "rank"])
+        return pd.DataFrame(account | cells | shares).set_axis(index)
 
 
-def _moves(
-    learner: Any, sources: Array, first: Array, second: Array
-) -> Iterator[tuple[int, Array]]:
-    """Yield each column, and how far back ``first`` moves if it takes that column of ``second``."""
-    is_linear = isinstance(learner, LinearLearner)
-    points = None if is_linear else embed_rows(learner, first)
-    for column in np.unique(sources):
-        own = sources == column
-        if is_linear:
-            differences = first[:, own].astype(np.float64) - second[:, own]
-            yield column, differences @ learner.components_[:, own].T
-        else:
-            yield column, points - embed_rows(learner, np.where(own, second, first))
+def plain_cells(frame: Any, kinds: dict[str, str]) -> dict[str, Array]:
+    """Copy the columns that are not ignored into arrays of numbers or of text."""
+    cells: dict[str, Any] = {}
+    for (name, kind), (_, column) in zip(kinds.items(), frame.items(), strict=True):
+        if kind != "ignored":
+            column = with_native_type(column)
+            cells[name] = np.array(column)
+            if cells[name].dtype.kind not in "iufb":
+                cells[name] = np.where(column.isna(), None, column.astype(str).to_numpy(object))
+    return cells
 
 
-def distance_shares(
-    learner: Any, sources: Array, n_columns: int, first: Array, second: Array
-) -> Array:
-    """Split the squared distances between encoded rows among the original columns.
-
-    A column's part is its move's inner product with the sum of all moves. For a linear learner
-    that is its Shapley value, and the parts add up to the squared distance.
-    """
-    whole = sum(move for _, move in _moves(learner, sources, first, second))
-    parts = np.zeros((len(first), n_columns))
-    for column, move in _moves(learner, sources, first, second):
-        parts[:, column] = np.einsum("ij,ij->i", move, whole)
-    return _as_shares(parts)
-
-
-def column_importances(
-    predict: Callable[[Array], Array], sources: Array, n_columns: int, rows: Array, weights: Array
-) -> Array:
-    """Return each column's share of the mean squared change in predictions when it is shuffled."""
-    columns, generator = np.unique(sources), np.random.default_rng(0)
-    size = min(len(rows), int(np.clip(N_SHUFFLED_ROWS // len(columns), 32, 512)))
-    first, second = rows[generator.choice(len(rows), (2, size), p=weights / weights.sum())]
-    unchanged, parts = predict(first), np.zeros(n_columns)
-    for block in row_blocks(len(columns), 2048 // size):
-        shuffled = [np.where(sources == column, second, first) for column in columns[block]]
-        changes = predict(np.vstack(shuffled)).reshape(-1, *unchanged.shape) - unchanged
-        parts[columns[block]] = (changes**2).sum(axis=(1, 2))
-    return _as_shares(parts)
-
-
-def _as_shares(parts: Array) -> Array:
-    totals = parts.sum(axis=-1, keepdims=True)
-    return parts / np.where(totals > 0, totals, np.inf)
+def side_by_side(asked: Array, known: Array | None, indices: Array) -> Array:
+    """Put a column's cells of the queries before those of their neighbours, if those were kept."""
+    found = np.full(indices.shape, None) if known is None else known[indices]
+    return np.column_stack([asked, found])

@@ -1,5 +1,7 @@
 """Regression from similar rows."""
 
+import warnings
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
@@ -8,14 +10,18 @@ from sklearn.base import RegressorMixin
 
 from metriclearn._threads import Workers, start_workers
 from metriclearn._typing import Array, SamplesLike
-from metriclearn._validation import check_number
+from metriclearn._validation import check_flag, check_number
+from metriclearn.base import estimator_parameters
 from metriclearn.kernel_machine import Targets, number_targets, read_numbers, target_moments
-from metriclearn.tables._base import MetricPredictor
-from metriclearn.tables._calibration import ConformalErrors
+from metriclearn.tables._base import Account, MetricPredictor
+from metriclearn.tables._evidence import Evidence, Queries
+from metriclearn.tables._forecasts import Trend
+from metriclearn.tables._intervals import ConformalErrors
 from metriclearn.tables._reading import read_target
-from metriclearn.tables._selection import Selection
+from metriclearn.tables._target_limits import find_range, find_wild_rows
 
 
+@estimator_parameters
 class MetricRegressor(RegressorMixin, MetricPredictor):
     """A regressor for tables that learns a distance, and predicts from similar rows.
 
@@ -36,6 +42,13 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
     encoder : TableEncoder, optional
         The encoder to clone. Defaults to ``TableEncoder()``, with ``n_bins=1`` if a learner is
         given.
+    time : "auto", str or None, default="auto"
+        The column of dates or numbers that says when a row was observed. Rows later than all
+        training rows then get the trend, and intervals that are calibrated on later rows.
+        "auto" takes the date column, or the latest of several.
+    novelty_fallback : bool, default=True
+        Whether intervals widen, in the end to the target's own spread,
+        as a row leaves the training rows.
     n_folds : int, default=4
         The number of folds.
     n_steps : int, optional
@@ -48,6 +61,12 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
         result does not depend on it.
     random_state : int, RandomState, Generator or None, default=0
         The seed of the folds and the batches.
+    target_range : "auto", pair or None, default="auto"
+        The bounds of predictions and intervals, such as ``(0, None)``. "auto" takes an extreme
+        value that many rows have, 0 if no value is past it, and 1 for shares that come close to it.
+    drop_wild_targets : bool, default=True
+        Whether to leave out, with a warning, a few targets that lie beyond all others by three
+        times the others' range, unless the columns account for them.
 
     Attributes
     ----------
@@ -55,6 +74,14 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
         The fitted encoder. Its ``kinds_`` says how each column was read.
     learner_ : learner
         The fitted metric, on the encoder's features.
+    time_ : str or None
+        The time column.
+    trend_ : ndarray of shape (n_outputs,)
+        The change for each day, or each unit of a numeric time, after the last training row.
+    target_range_ : ndarray of shape (n_outputs, 2)
+        The bounds that predictions and intervals keep to.
+    wild_rows_ : ndarray of int
+        The positions of the rows that were left out for a wild target.
     rule_ : str
         "knn" or "kernel".
     n_neighbors_ : int or None
@@ -94,26 +121,69 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
     (3, 2)
     """
 
+    _: KW_ONLY
+    target_range: Any = "auto"
+    drop_wild_targets: bool = True
+
     _learns_from_classes = False
-    _stored = ("_target_moments", "_target_spellings?")
+    _stored = (
+        *("trend_", "target_range_", "wild_rows_"),
+        *("_target_moments", "_target_spellings?", "_trend"),
+    )
 
     def _read_y(self, y: ArrayLike, weights: Array) -> tuple[Array, Array]:
         y, self._target_spellings = read_target(y, None, getattr(self.encoder, "decimal", None))
         self._labels = read_numbers(y, len(weights)).copy()
         return self._labels.reshape(len(weights), -1), weights
 
+    def _screen(self, rows: Array, y: Array, weights: Array) -> Array:
+        check_flag("drop_wild_targets", self.drop_wild_targets)
+        self.wild_rows_ = find_wild_rows(rows, y, weights * self.drop_wild_targets)
+        if len(wild := self.wild_rows_):
+            warnings.warn(
+                f"y is far beyond all other values in {len(wild):,} of the rows, such as "
+                f"{self._labels[wild[0]]} at position {wild[0]}. The fit leaves them out, and "
+                "wild_rows_ lists them. If they are right, pass drop_wild_targets=False.",
+                stacklevel=3,
+            )
+            weights = np.where(np.isin(np.arange(len(y)), wild), 0, weights)
+        self.target_range_ = find_range(self.target_range, y[weights > 0])
+        return weights
+
     def _as_targets(self, y: Array, weights: Array) -> Targets:
         self._target_moments = target_moments(y, weights)
         return number_targets(y, weights)
 
-    def _calibrate(self, selection: Selection, targets: Targets, workers: Workers) -> Any:
-        truth = targets.take(selection.held)
-        errors = np.abs(selection.scores - truth.values).astype(np.float64)
-        return ConformalErrors.learn(selection.points, selection.held, errors, truth, workers)
+    def _calibrate(self, evidence: Evidence, workers: Workers) -> Any:
+        self._trend: Trend | None = None
+        self.trend_ = np.zeros(self.n_outputs_)
+        if evidence.forecasts and self._timeline:
+            mean, deviation = self._target_moments
+            # Only a target that is never negative can change by a percentage.
+            has_level = (self.target_range_[:, 0] >= 0) & (mean > 0)
+            gain = deviation / np.where(has_level, mean, np.inf)
+            self._trend = Trend.learn(evidence.forecasts, evidence.targets, gain)
+            self.trend_ = self._trend.slope * deviation / self._timeline.span
+        return ConformalErrors.learn(evidence, self._trend, workers)
+
+    def _with_trend(self, scores: Array, horizons: Array) -> Array:
+        return scores + self._trend(scores, horizons) if self._trend else scores
 
     def _in_target_units(self, scores: Array) -> Array:
         mean, deviation = self._target_moments
-        return (mean + deviation * scores).reshape(len(scores), *self._labels.shape[1:])
+        return mean + deviation * scores
+
+    def _answers(self, scores: Array) -> Array:
+        numbers = np.clip(self._in_target_units(scores), *self.target_range_.T)
+        return numbers.reshape(len(scores), *self._labels.shape[1:])
+
+    def _account(self, queries: Queries, indices: Array, scores: Array) -> Account:
+        moved = self._with_trend(queries.scores, queries.horizons)
+        output, unbounded = self._in_target_units(queries.scores), self._in_target_units(moved)
+        answers = self._answers(moved)
+        additions = {"trend": unbounded - output, "range": answers.reshape(moved.shape) - unbounded}
+        values = self._labels[indices].reshape(scores.shape)
+        return Account(values, output, self._in_target_units(scores), additions, answers)
 
     def predict(self, X: SamplesLike) -> Array:
         """Predict the target.
@@ -128,7 +198,9 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
         ndarray of shape (n_samples,) or (n_samples, n_outputs)
             The predictions.
         """
-        return self._in_target_units(self._scores(self._embed(X)))
+        rows, locations = self._encode(X)
+        scores = self._scores(self._embed_encoded(rows))
+        return self._answers(self._with_trend(scores, self._horizons(locations)))
 
     def score(self, X: SamplesLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Give the coefficient of determination, R².
@@ -154,7 +226,8 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
         """Give conformal intervals, which are wider where similar rows were harder to predict.
 
         The coverage holds on average over rows that are drawn like the training rows, and for each
-        output alone. It is not promised for any one row or subgroup.
+        output alone. It is not promised for any one row or subgroup. An interval widens as a row
+        leaves the training rows, and as it lies further in the future.
 
         Parameters
         ----------
@@ -166,12 +239,15 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
         Returns
         -------
         ndarray of shape (n_samples, 2) or (n_samples, n_outputs, 2)
-            The lower and upper bounds, which lie equally far from the prediction.
+            The lower and upper bounds. They lie equally far from the prediction, but stop at
+            ``target_range_``.
         """
         check_number("coverage", coverage, high=1)
-        queries = self._embed(X)
+        queries = self._queries(*self._encode(X))
+        mean, deviation = self._target_moments
+        bounds = (self.target_range_.T - mean) / deviation
+        scores = np.clip(self._with_trend(queries.scores, queries.horizons), *bounds)
+        queries = queries._replace(scores=scores)
         with start_workers(self.n_jobs) as workers:
             reach = self._calibration.half_widths(self._points, queries, coverage, workers)
-        scores = self._scores(queries)
-        bounds = [self._in_target_units(scores + sign * reach) for sign in (-1, 1)]
-        return np.stack(bounds, axis=-1)
+        return np.stack([self._answers(scores + sign * reach) for sign in (-1, 1)], axis=-1)

@@ -6,6 +6,7 @@ Its error is about that of a new row, and can choose the model, calibrate it and
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +27,8 @@ from metriclearn.kernel_machine import (
     spread,
 )
 from metriclearn.linear import RFM
-from metriclearn.tables._calibration import SoftmaxCalibration
 from metriclearn.tables._neighbor_vote import CANDIDATES, NeighborVote, nearest_other_rows
+from metriclearn.tables._softmax import SoftmaxCalibration
 from metriclearn.validation import clearly_best, make_folds
 
 # A full matrix is tried up to this many features.
@@ -36,6 +37,9 @@ MOST_FULL_FEATURES = 2048
 N_TARGET_BINS = 8
 # A second candidate that wins by luck costs little, so half a standard error is lead enough.
 RISK = 0.31
+# A single fold must hold out this many groups. With fewer, four folds share a sample of each group.
+LEAST_HELD_GROUPS = 50
+MOST_VOTERS = 1000
 NO_ROWS = np.empty(0, np.intp)
 
 
@@ -55,9 +59,13 @@ class Trial(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The learner, its embeddings and the rule, and the ``scores`` of the rows ``held`` out."""
+
     learner: Any
     points: Array
     predictor: KernelMachine | NeighborVote
+    kernel: Kernel
+    folds: list[Fold]
     held: Array
     scores: Array
     errors: dict[str, float]
@@ -210,7 +218,7 @@ class Selector:
                 centred, self._targets.take(unseen), self._generator, self._settings.n_steps
             )
             kernel = trainer.kernel()
-            folds.append(Fold(lambda _, points=points: points, kernel, held))  # type: ignore[misc]
+            folds.append(Fold(partial(embed_rows, learner), kernel, held))
             kernels.append(replace(kernel, bandwidth=kernel.bandwidth / spread(points)))
         if not self._is_large:
             learner = clone(template).fit(self._rows, y)
@@ -229,13 +237,48 @@ class Selector:
         known: dict[str, Trial],
     ) -> Selection:
         """Choose the rule, and fit it to the learner's embeddings."""
-        if self._is_large:  # the final metric is that of the only fold
-            folds = [Fold(lambda _: points, kernel, self._held)]
+        # In a large table, the final metric is that of the only fold.
+        tried = [Fold(lambda _: points, kernel, self._held)] if self._is_large else folds
         trials = {
-            rule: known.get(rule) or self._try(rule, folds, self._rows, self._targets)
+            rule: known.get(rule) or self._try(rule, tried, self._rows, self._targets)
             for rule in self._rules
         }
         rule = self._best({rule: trial.scores for rule, trial in trials.items()}, self._held)
         scores, predictor = trials[rule]
         predictor = predictor or fit_exactly(points, self._targets, kernel, NO_ROWS)[0]
-        return Selection(learner, points, predictor, self._held, scores, self._errors)
+        return Selection(
+            learner, points, predictor, kernel, folds, self._held, scores, self._errors
+        )
+
+
+def _sample_of_each(units: Array, size: int, generator: np.random.Generator) -> Array:
+    """Draw rows from every unit, about equally many from each."""
+    order, sizes = np.lexsort((generator.random(len(units)), units)), np.bincount(units)
+    turns = np.arange(len(units)) - (np.cumsum(sizes) - sizes).repeat(sizes)
+    return np.sort(order[np.lexsort((generator.random(len(units)), turns))[:size]])
+
+
+def select(
+    rows: Array, targets: Targets, settings: Any, generator: np.random.Generator, workers: Workers
+) -> Selection:
+    """Choose a metric and a rule, and fit them to all the rows."""
+    units, most_rows = targets.units(), settings.max_exact_rows
+    n_units = units.max() + 1
+    n_held = n_units / max(settings.n_folds, len(rows) / most_rows)
+    if len(rows) <= most_rows or n_held >= LEAST_HELD_GROUPS or 2 * n_units > len(rows):
+        selector = Selector(rows, targets, settings, generator, workers)
+        is_auto = settings.learner == "auto"
+        return selector.with_rfm() if is_auto else selector.with_learner(settings.learner)
+    sample = _sample_of_each(units, most_rows, generator)
+    chosen = select(rows[sample], targets.take(sample), settings, generator, workers)
+    points, predictor = embed_rows(chosen.learner, rows), chosen.predictor
+    if isinstance(predictor, NeighborVote):
+        # The vote reaches as far as it did in the sample.
+        k = min(predictor.n_neighbors * len(rows) // most_rows, MOST_VOTERS)
+        predictor = NeighborVote(k, targets.values, targets.weights)
+    else:
+        predictor = fit_in_blocks(points, targets, chosen.kernel, NO_ROWS, generator, workers)[0]
+    folds = [fold._replace(held=sample[fold.held]) for fold in chosen.folds]
+    return chosen._replace(
+        points=points, predictor=predictor, folds=folds, held=sample[chosen.held]
+    )

@@ -6,7 +6,7 @@ import numpy as np
 
 from metriclearn._linalg import content_keys
 from metriclearn._typing import Array
-from metriclearn.validation import find_copies
+from metriclearn.validation import find_copies, join_groups
 
 # Copies agree on the target, to within this share of its variance.
 AGREEMENT = 0.02
@@ -47,11 +47,14 @@ def _agreeing_copies(rows: Array, y: Array) -> Array:
     return np.where(is_mixed[units], len(sizes) + each, units)
 
 
-def arrange(rows: Array, y: Array, weights: Array) -> Arrangement:
+def arrange(rows: Array, y: Array, weights: Array, groups: Array | None) -> Arrangement:
     """Find the units, and merge the exact copies within each into one row."""
-    order = np.lexsort((weights, content_keys(y), content_keys(rows)))
+    keys = weights, *(() if groups is None else [groups]), content_keys(y), content_keys(rows)
+    order = np.lexsort(keys)
     order = order[weights[order] > 0]
     units = _agreeing_copies(rows[order], y[order])
+    if groups is not None:
+        units = join_groups(units, np.unique(groups[order], return_inverse=True)[1])
     is_kept = np.r_[True, np.diff(units) != 0]
     ties = np.flatnonzero(~is_kept)
     for table in (rows, y):

@@ -21,6 +21,7 @@ from metriclearn.validation._splits import (
 )
 from metriclearn.validation._units import (
     find_units as find_units,
+    join_groups as join_groups,
     join_units as join_units,
     pair_units as pair_units,
     read_groups as read_groups,

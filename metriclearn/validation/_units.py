@@ -36,15 +36,17 @@ def join_units(first: Array, second: Array) -> Array:
     return np.unique(joined[first], return_inverse=True)[1]
 
 
+def join_groups(copies: Array, groups: Array) -> Array:
+    """Return units that keep together the numbered groups, and the sets of copies."""
+    joined = join_units(copies, groups)
+    # Where equal rows chain most groups together, they are common values and no copies.
+    return joined if 2 * joined.max() > groups.max() else groups
+
+
 def find_units(X: Samples, groups: ArrayLike | None = None) -> Array:
     """Return units that keep together the given groups, and the copies and near copies of a row."""
     copies = find_copies(X)
-    if groups is None:
-        return copies
-    given = read_groups(groups, X.shape[0])
-    joined = join_units(copies, given)
-    # Where equal rows chain most groups together, they are common values and no copies.
-    return joined if 2 * joined.max() > given.max() else given
+    return copies if groups is None else join_groups(copies, read_groups(groups, X.shape[0]))
 
 
 def pair_units(pairs: Array) -> Array:

@@ -140,3 +140,15 @@ def test_the_average_of_metrics_has_the_average_squared_distance():
         for metric in [*metrics, average(metrics)]
     )
     assert mean == pytest.approx(np.mean(each))
+
+
+def test_a_row_is_predicted_without_a_whole_set_and_as_a_weighted_sum():
+    (points, targets), kernel = problem(0), Kernel(2, 1.5, 0.1)
+    found = _machine.predict_without(points, targets, kernel, [np.r_[4, 0, 7]], Workers())
+    mean = np.average(targets.values, axis=0, weights=targets.weights)
+    others = np.delete(np.r_[:12], [4, 0, 7])
+    known, every = targets.take(others), np.arange(9)[None]
+    weights = _machine.row_weights(points[others], known, kernel, points[[4]], every)
+    gram = np.exp(-((cdist(points, points[others]) / 2) ** 1.5))
+    assert_allclose(weights @ (gram[others] + np.diag(0.1 / known.weights)), gram[[4]], atol=1e-6)
+    assert_allclose(found, mean + weights @ (known.values - mean))

@@ -1,0 +1,113 @@
+"""Finding the time column, and placing rows after the end of the training span."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from metriclearn._typing import Array
+from metriclearn.tables._coding import DAY, NumberCode
+from metriclearn.tables._encoder import TableEncoder
+
+LEAST_TIMES, LEAST_ROWS = 4, 20
+
+
+def _number_code(encoder: TableEncoder, place: int) -> NumberCode | None:
+    code = encoder._codes[place]
+    return code if isinstance(code, NumberCode) and code.n_ramps else None
+
+
+def _dates(encoder: TableEncoder) -> dict[int, NumberCode]:
+    """Return the columns that hold dates, and not just times of day."""
+    return {
+        place: code
+        for place, spelling in enumerate(encoder.format_.spellings)
+        if spelling.kind == "date" and spelling.order != "clock"
+        if (code := _number_code(encoder, place))
+    }
+
+
+def _shortage(times: Array) -> str:
+    known = times[~np.isnan(times)]
+    n_times = len(np.unique(known))
+    is_short = n_times < LEAST_TIMES or len(known) < LEAST_ROWS
+    return f"{n_times} distinct times in {len(known)} rows" * is_short
+
+
+def _named_place(time: Any, encoder: TableEncoder) -> int:
+    names, labels = encoder.format_.names, encoder.format_.labels
+    labels = labels or list(map(str, range(len(names))))  # an array's columns have numbers
+    if not isinstance(time, str | Integral) or str(time) not in (*names, *labels):
+        raise ValueError(
+            f"time must be None, 'auto' or the name of a column of X, not {time!r:.80}. The "
+            f"columns are {names!r:.200}. If the times are an array, make it a column of X."
+        )
+    place = (labels if str(time) in labels else names).index(str(time))
+    if _number_code(encoder, place) is None:
+        raise ValueError(
+            f"The time column {time!r} must hold dates or numbers that vary, but its kind is "
+            f"{encoder.kinds_[names[place]]!r}. Convert it, or set its kind with "
+            "encoder=TableEncoder(kinds=...)."
+        )
+    return place
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The ``place`` of the time column, and the ``columns`` and ``ramps`` that move on with it.
+
+    A time is a location in the training span, from 0 to 1, and a *horizon* is its excess over 1.
+    ``span`` is in days for a date, and else in the column's own unit. ``ends`` has the value of
+    each ramp at the end of the training span.
+    """
+
+    place: int
+    span: float
+    columns: Array
+    ramps: Array
+    ends: Array
+
+    @classmethod
+    def find(cls, time: Any, encoder: TableEncoder, locations: Array) -> Self | None:
+        """Take the named column, or for "auto" the date that is latest in a typical row."""
+        if time is None:
+            return None
+        codes: dict[int, Any] = _dates(encoder)
+        if isinstance(time, str) and time == "auto":
+            is_filled = np.isnan(locations[:, list(codes)]).mean(axis=0) <= 0.5
+            usable = [
+                place
+                for place, filled in zip(codes, is_filled, strict=True)
+                if filled and not _shortage(locations[:, place])
+            ]
+            if not usable:
+                return None
+            place = max(usable, key=lambda place: codes[place].median)
+        else:
+            place = _named_place(time, encoder)
+            if n_gaps := np.isnan(locations[:, place]).sum():
+                raise ValueError(
+                    f"The time column {time!r} is missing in {n_gaps:,} rows. Fill or drop them."
+                )
+            if found := _shortage(locations[:, place]):
+                raise ValueError(
+                    f"The time column {time!r} has {found}, and testing on later rows needs at "
+                    f"least {LEAST_TIMES} in {LEAST_ROWS}. Pass time=None."
+                )
+        unit, codes[place] = DAY if place in codes else 1, _number_code(encoder, place)
+        starts = np.searchsorted(encoder.source_columns_, list(codes))
+        counts = [code.n_ramps for code in codes.values()]
+        ramps = [start + np.arange(count) for start, count in zip(starts, counts, strict=True)]
+        ends = np.repeat([code.scale for code in codes.values()], counts).astype(np.float32)
+        span = float(np.ptp(codes[place].knots) / unit)
+        return cls(place, span, np.array(list(codes)), np.concatenate(ramps), ends)
+
+    def horizons(self, locations: Array) -> Array:
+        return np.fmax(locations[:, self.place] - 1, 0).astype(np.float64)
+
+    def stop(self, rows: Array, past: Array | None = None) -> Array:
+        """Hold the ramps where the training or ``past`` rows left them, in place. Seasons go on."""
+        ends = self.ends if past is None else past[:, self.ramps].max(axis=0)
+        rows[:, self.ramps] = np.minimum(rows[:, self.ramps], ends)
+        return rows
