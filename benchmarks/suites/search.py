@@ -63,6 +63,16 @@ class Task(NamedTuple):
         seconds = time.process_time() - started
         return self.scores(lambda rows: adapter.search(sides[0][rows])[0]), seconds
 
+    def change_for_new_documents(self) -> float:
+        """Return the gain of documents whose matches are all kept from the fit, in three draws."""
+        gains = []
+        for seed in range(3):
+            is_new = np.random.default_rng(seed).random(len(self.embeddings[1])) < 0.3
+            known, wanted = ~is_new[self.pairs[:, 1]], is_new[self.test_pairs[:, 1]]
+            task = self._replace(pairs=self.pairs[known], test_pairs=self.test_pairs[wanted])
+            gains.append(task.learned()[0].mean() - task.unlearned(*self.embeddings).mean())
+        return float(np.mean(gains))
+
 
 def search_accuracy(data: DataSets) -> str:
     rows = []
@@ -70,7 +80,7 @@ def search_accuracy(data: DataSets) -> str:
         task = Task.load(data, name)
         raw, (embedded, seconds) = task.unlearned(*task.embeddings), task.learned()
         scores = raw, task.tfidf(), embedded, task.learned(from_strings=True)[0]
-        rows.append([*(each.mean() for each in scores), seconds])
+        rows.append([*(each.mean() for each in scores), task.change_for_new_documents(), seconds])
     figures = zip([*SETS, "**mean**"], [*rows, np.mean(rows, axis=0)], strict=True)
-    header = ["Set", "Raw", "TF-IDF", "From embeddings", "From strings", "Fit, CPU s"]
+    header = ["Set", "Raw", "TF-IDF", "From embeddings", "From strings", "New documents", "CPU s"]
     return table(header, [[name, *(f"{value:.1f}" for value in row)] for name, row in figures])

@@ -70,6 +70,7 @@ ADDED_IN_3: dict[str, Fields] = {
         "target_range_": lambda saved: np.tile([-np.inf, np.inf], (saved["n_outputs_"], 1)),
     },
     "Pretrained": {"strings": "auto"},
+    "RetrievalAdapter": {"new_document_tolerance": None, "exclude_self": False, "_keys": None},
 }
 
 
@@ -114,6 +115,12 @@ class Step(NamedTuple):
 def _gallery_to_2(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
     parameters = {name: state.pop(name) for name in ("model", "threshold", "n_jobs")}
     state["contents"] = [(*block, None) for block in state["contents"]]  # no metadata
+    return parameters, state
+
+
+def _adapter_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fields]:
+    if state.get("_lexical"):
+        state["_lexical"]["folds_accents"] = False
     return parameters, state
 
 
@@ -207,6 +214,7 @@ STEPS = [
             "Gallery": _gallery_to_3,
             "MetricClassifier": _table_classifier_to_3,
             "MetricPredictor": _table_predictor_to_3,
+            "RetrievalAdapter": _adapter_to_3,
             "Spelling": _spelling_to_3,
             "TableEncoder": _table_encoder_to_3,
         },

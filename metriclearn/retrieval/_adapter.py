@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_count,
+    check_flag_or_auto,
     check_number,
     check_option,
     make_generator,
@@ -24,7 +25,7 @@ from metriclearn._validation import (
 )
 from metriclearn.base import estimator_parameters
 from metriclearn.distances import highest_scores
-from metriclearn.metrics import ranking_scores, read_matches
+from metriclearn.metrics import queries_of, ranking_scores, read_matches
 from metriclearn.retrieval._corpus import Corpus
 from metriclearn.retrieval._inputs import (
     check_columns,
@@ -38,6 +39,13 @@ from metriclearn.retrieval._inputs import (
 )
 from metriclearn.retrieval._lexical import LexicalIndex
 from metriclearn.retrieval._maps import Maps, Shifts, project
+from metriclearn.retrieval._one_table import (
+    is_one_table,
+    leave_out,
+    own_rows,
+    row_keys,
+    without_copies,
+)
 from metriclearn.retrieval._selection import (
     DEPTH,
     LEXICAL_WEIGHTS,
@@ -54,8 +62,8 @@ class RetrievalAdapter(BaseEstimator):
 
     The maps start from a whitening of the matches' differences. They then minimise the
     cross-entropy of each query's softmax over the documents in its batch. Cross-validation over
-    the queries chooses how far to move from the raw embedding. Unless their gain in nDCG@10 stands
-    clear of its sampling error, the adapter is the identity, and warns.
+    the queries and the documents chooses how far to move from the raw embedding. Unless the gain in
+    nDCG@10 stands clear of its sampling error, the adapter is the identity, and warns.
 
     Parameters
     ----------
@@ -77,6 +85,12 @@ class RetrievalAdapter(BaseEstimator):
     lexical_weight : "auto" or float, default="auto"
         The share, from 0 to 1, of TF-IDF on character n-grams in the score of ``search``. It
         needs an encoder.
+    new_document_tolerance : float or None, default=0.01
+        The most nDCG@10 that the automatic choices may cost documents with no known match. None
+        suits a corpus that will not grow, and whose every document is matched.
+    exclude_self : "auto" or bool, default="auto"
+        Leave a row of the corpus out of its own search. "auto" does so if the queries of the fit
+        are the documents, and no pair joins a row with itself.
     max_iter : int, default=2000
         The most training steps, each on up to 256 queries. Training stops earlier once the
         held-out queries gain no more.
@@ -88,7 +102,11 @@ class RetrievalAdapter(BaseEstimator):
     validation_scores_ : dict
         The mean nDCG@10, from 0 to 1, of the held-out queries in the whole corpus: "before" for
         the raw embedding, "after" for the adapted one, and "search" with the lexical score mixed
-        in. The same queries chose the settings, so the last two are a little optimistic.
+        in. "new_before" and "new_after" count only the documents with no match to learn from, and
+        are NaN if there were none. The same queries chose the settings, so the scores are a little
+        optimistic.
+    exclude_self_ : bool
+        Whether a row is left out of its own search.
     adapted_ : bool
         Whether learning is used. If not, both transforms return the raw embedding, or its leading
         principal components if ``n_components`` is set.
@@ -150,7 +168,7 @@ class RetrievalAdapter(BaseEstimator):
         *("query_components_", "document_components_", "shifted_rows_", "shift_vectors_"),
         *("adapted_", "alpha_", "shift_", "lexical_weight_", "n_iter_", "validation_scores_"),
         *("documents_", "encoder_", "n_features_in_", "feature_names_in_?", "converged_"),
-        *("_columns", "_lexical"),
+        *("_columns", "_lexical", "_keys"),
     )
     _transient = ("_corpus",)
 
@@ -161,6 +179,8 @@ class RetrievalAdapter(BaseEstimator):
     encoder: Any = None
     shift: float | str = "auto"
     lexical_weight: float | str = "auto"
+    new_document_tolerance: float | None = 0.01
+    exclude_self: bool | str = "auto"
     max_iter: int = 2000
     random_state: Any = 0
 
@@ -178,6 +198,9 @@ class RetrievalAdapter(BaseEstimator):
         check_option("side", self.side, ["both", "query"])
         check_count("n_components", self.n_components, allow_none=True)
         check_count("max_iter", self.max_iter)
+        check_flag_or_auto("exclude_self", self.exclude_self)
+        if self.new_document_tolerance is not None:
+            check_number("new_document_tolerance", self.new_document_tolerance, allow_low=True)
         has_encoder = self.encoder is not None
         if has_encoder and not hasattr(self.encoder, "transform"):
             raise ValueError(
@@ -240,18 +263,28 @@ class RetrievalAdapter(BaseEstimator):
         with unchanged_on_error(self):
             self._lexical: LexicalIndex | None = None
             self._keep_columns(queries, documents)
+            read: Any = read_vectors if self.encoder is None else read_texts
+            asked, corpus = read("queries", queries), read("documents", documents)
+            rows, own, matches = self._read_matches(asked, corpus, pairs, relevance)
+            texts: list[str] = []
             if self.encoder is None:
-                asked, matches = self._read_embeddings(queries, documents, pairs, relevance)
-                texts: list[str] = []
+                is_shared = isinstance(documents, np.memmap) and documents.mode == "r"
+                self.encoder_, self.documents_ = None, corpus if is_shared else corpus.copy()
+                asked = asked[rows].astype(np.float32)
             else:
-                texts, matches = self._read_texts(queries, documents, pairs, relevance, weights)
+                texts = [asked[row] for row in rows]
+                self._lexical = LexicalIndex.build(corpus, texts) if any(weights) else None
+                self.encoder_ = clone(self.encoder).fit(corpus)
+                self.documents_ = encode(self.encoder_, "documents", corpus)
                 asked = encode(self.encoder_, "queries", texts)
-            originals = originals_of(list(documents) if texts else self.documents_)
+            originals = originals_of(corpus)
             self.n_features_in_ = self.documents_.shape[1]
             self._check_sizes(asked)
             n_components = self.n_components or self.n_features_in_
-            trainer = Trainer(asked, self.documents_, matches, self.side, n_components, generator)
-            validation = Validation(trainer, asked, self.documents_, originals, matches, generator)
+            task = asked, own, self.documents_
+            trainer = Trainer(*task, matches, self.side, n_components, generator)
+            tolerance = self.new_document_tolerance
+            validation = Validation(trainer, *task, originals, matches, tolerance, generator)
             setting = self._validate(validation, shifts)
             self.lexical_weight_ = 0.0
             if self._lexical is not None:
@@ -273,36 +306,26 @@ class RetrievalAdapter(BaseEstimator):
         if (names := self._columns["queries"]) and names == self._columns["documents"]:
             self.feature_names_in_ = np.array(names, object)
 
-    def _read_embeddings(
-        self, queries: Any, documents: Any, pairs: ArrayLike, relevance: ArrayLike | None
-    ) -> tuple[Array, sparse.csr_array]:
-        """Store the corpus, and return the distinct matched queries with their matches."""
-        asked, corpus = read_vectors("queries", queries), read_vectors("documents", documents)
+    def _read_matches(
+        self, asked: Any, corpus: Any, pairs: ArrayLike, relevance: ArrayLike | None
+    ) -> tuple[Array, Array, sparse.csr_array]:
+        """Return the distinct matched queries, their own rows in the corpus, and their matches."""
         matches = read_matches(pairs, relevance, len(asked), len(corpus))
+        excludes = self.exclude_self
+        if excludes == "auto":
+            pairs_itself = (queries_of(matches) == matches.indices).any()
+            excludes = not pairs_itself and is_one_table(asked, corpus)
+        self._keys, own = None, np.full(len(asked), -1)
+        if excludes:
+            self._keys, keys = row_keys(corpus), row_keys(asked)
+            matches, own = without_copies(matches, keys, self._keys), own_rows(keys, self._keys)
         rows, matches = merge_queries(originals_of(asked), matches)
-        self.encoder_ = None
-        is_shared = isinstance(documents, np.memmap) and documents.mode == "r"
-        self.documents_ = corpus if is_shared else corpus.copy()
-        return asked[rows].astype(np.float32), matches
+        return rows, own[rows], matches
 
-    def _read_texts(
-        self,
-        queries: Any,
-        documents: Any,
-        pairs: ArrayLike,
-        relevance: ArrayLike | None,
-        weights: tuple[float, ...],
-    ) -> tuple[list[str], sparse.csr_array]:
-        """Store the encoded corpus, and return the distinct matched queries with their matches."""
-        asked, corpus = read_texts("queries", queries), read_texts("documents", documents)
-        matches = read_matches(pairs, relevance, len(asked), len(corpus))
-        rows, matches = merge_queries(originals_of(asked), matches)
-        asked = [asked[row] for row in rows]
-        if any(weights):
-            self._lexical = LexicalIndex.build(corpus, asked)
-        self.encoder_ = clone(self.encoder).fit(corpus)
-        self.documents_ = encode(self.encoder_, "documents", corpus)
-        return asked, matches
+    @property
+    def exclude_self_(self) -> bool:
+        """Whether a row is left out of its own search."""
+        return self._keys is not None
 
     def _validate(self, validation: Validation, shifts: tuple[float, ...]) -> Setting | None:
         """Return the setting to use, or None for the raw embedding."""
@@ -315,18 +338,21 @@ class RetrievalAdapter(BaseEstimator):
         fallback = Setting() if is_shortened else None
         unlearned = validation.scores(fallback) if is_shortened else before
         is_forced = alpha is not None or self.shift not in ("auto", 0)
-        self.adapted_ = is_forced or validation.shows_gain(after, unlearned)
+        self.adapted_ = is_forced or validation.shows_gain(after.typical, unlearned.typical)
         if not self.adapted_:
             kept = "its leading principal components" if is_shortened else "the identity"
             warnings.warn(
-                f"Learning gave no clear gain on {len(after)} held-out queries (nDCG@10 "
-                f"{unlearned.mean():.3f} without it, {after.mean():.3f} with it), so the "
-                f"embedding's map is {kept}. More matches may help.",
+                f"Learning gave no clear gain on {len(after.typical)} held-out queries (nDCG@10 "
+                f"{unlearned.typical.mean():.3f} without it, {after.typical.mean():.3f} with it), "
+                f"so the embedding's map is {kept}. More matches may help.",
                 stacklevel=3,
             )
             setting, after = fallback, unlearned
-        scores = {"before": before, "after": after, "search": after}
-        self.validation_scores_ = {name: float(each.mean()) for name, each in scores.items()}
+        scores = {"before": before.typical, "after": after.typical, "search": after.typical}
+        scores |= {"new_before": before.new, "new_after": after.new}
+        self.validation_scores_ = {
+            name: float(each.mean()) if len(each) else math.nan for name, each in scores.items()
+        }
         return setting
 
     def _refit(
@@ -340,7 +366,7 @@ class RetrievalAdapter(BaseEstimator):
         self.n_iter_, self.alpha_, self.shift_ = setting or Setting()
         maps = Maps()
         if setting is not None:
-            weights = next(islice(trainer.descend(np.arange(len(queries))), self.n_iter_, None))
+            weights = next(islice(trainer.descend(matches), self.n_iter_, None))
             maps = trainer.maps(weights, self.alpha_)
         self.query_components_, self.document_components_ = maps
         shifts = Shifts.toward_queries(
@@ -433,8 +459,12 @@ class RetrievalAdapter(BaseEstimator):
         embeddings, texts = self._embed("queries", queries)
         self._corpus.check_unchanged()
         asked, size = project(embeddings, self.query_components_), len(self.documents_)
+        own = np.full(len(asked), -1)
+        if self._keys is not None:
+            own = own_rows(row_keys(texts or embeddings), self._keys)
         return highest_scores(
-            lambda block: self._scores(asked[block], texts[block]), len(asked), size, min(k, size)
+            lambda block: leave_out(self._scores(asked[block], texts[block]), own[block]),
+            *(len(asked), size, min(k, size - self.exclude_self_)),
         )
 
     def _scores(self, queries: Array, texts: list[str]) -> Array:

@@ -1,30 +1,32 @@
 """This module measures lexical similarity, as the cosine of TF-IDF on character n-grams."""
 
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import TfidfVectorizer, strip_accents_unicode
 
 from metriclearn._schema import check_fields
 from metriclearn._typing import Array
 
 # Building the index takes about 50 bytes for each character of the corpus.
 MOST_CHARACTERS = 10**8
-_FIELDS = ("terms", "idf", "weights", "documents", "starts")
+_FIELDS = ("terms", "idf", "weights", "documents", "starts", "folds_accents")
 
 
-def _normalise(text: str) -> str:
+def _normalise(text: str, folds_accents: bool) -> str:
     """Join the parts of a compound, so that "KX-12" matches "kx12"."""
+    text = strip_accents_unicode(text) if folds_accents else text
     return re.sub(r"(?<=\w)[-./](?=\w)", "", text.lower())
 
 
-def _vectorizer(terms: list[str] | None = None) -> TfidfVectorizer:
+def _vectorizer(terms: list[str] | None = None, folds_accents: bool = True) -> TfidfVectorizer:
     return TfidfVectorizer(
         analyzer="char_wb",
         ngram_range=(2, 4),
-        preprocessor=_normalise,
+        preprocessor=partial(_normalise, folds_accents=folds_accents),
         sublinear_tf=True,
         vocabulary=terms,
         dtype=np.float32,
@@ -55,13 +57,13 @@ class LexicalIndex:
     def to_fields(self) -> dict[str, Any]:
         terms, postings = self._vectorizer.get_feature_names_out().tolist(), self._postings
         values = terms, self._vectorizer.idf_, postings.data, postings.indices, postings.indptr
-        return dict(zip(_FIELDS, values, strict=True))
+        return dict(zip(_FIELDS[:-1], values, strict=True)) | self._vectorizer.preprocessor.keywords
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any], n_documents: int) -> "LexicalIndex":
         check_fields("lexical index", fields, _FIELDS)
-        terms, idf, *arrays = (fields[name] for name in _FIELDS)
-        vectorizer = _vectorizer(terms)
+        terms, idf, *arrays, folds_accents = (fields[name] for name in _FIELDS)
+        vectorizer = _vectorizer(terms, folds_accents)
         vectorizer.idf_ = idf
         postings = sparse.csr_array(tuple(arrays), shape=(len(terms), n_documents))
         postings.check_format()  # SciPy's compiled products trust the indices

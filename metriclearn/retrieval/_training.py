@@ -48,9 +48,8 @@ def _mean_shrinker(mean: Array, kept: float) -> Array:
     return (np.eye(len(mean)) - (1 - factor) / share * np.outer(mean, mean)).astype(np.float32)
 
 
-def softmax_slopes(queries: Array, documents: Array, targets: Array, sharpness: float) -> Array:
-    """Differentiate the cross-entropy of each query's softmax by the scaled inner products."""
-    logits = sharpness * (queries @ documents.T)
+def softmax_slopes(logits: Array, targets: Array) -> Array:
+    """Differentiate the cross-entropy of each query's softmax by the logits."""
     weights = np.exp(logits - logits.max(axis=1, keepdims=True))
     return weights / weights.sum(axis=1, keepdims=True) - targets
 
@@ -63,12 +62,14 @@ def through_normalisation(gradient: Array, unit: Array, length: Array) -> Array:
 class Trainer:
     """A trainer holds the matched rows in a well-conditioned basis, for fits on any of the queries.
 
-    Inside, a map multiplies rows from the right, and ``maps`` turns it into components.
+    Inside, a map multiplies rows from the right, and ``maps`` turns it into components. ``own``
+    has the row of the corpus that each query is, or -1.
     """
 
     def __init__(
         self,
         queries: Array,
+        own: Array,
         documents: Array,
         matches: sparse.csr_array,
         side: str,
@@ -76,8 +77,7 @@ class Trainer:
         generator: np.random.Generator,
     ) -> None:
         self._side, self._n_components, self._generator = side, n_components, generator
-        matched = np.unique(matches.indices)
-        self._matches = (matches[:, matched] / matches.max()).astype(np.float32)
+        self._own, self._matched = own, np.unique(matches.indices)
         samples = [
             unit_rows(rows[sample_rows(len(rows), MOST_SAMPLED, generator)])
             for rows in (queries, documents)
@@ -86,7 +86,7 @@ class Trainer:
         mean = np.mean([rows.mean(axis=0) for rows in samples], axis=0)
         self._shrinker = _mean_shrinker(mean, MEAN_KEPT[side])
         self._queries = unit_rows(unit_rows(queries) @ self._shrinker)
-        found = documents[matched].astype(np.float32)
+        found = documents[self._matched].astype(np.float32)
         self._documents = self._unit_documents = unit_rows(found @ self._shrinker)
         if side == "query":
             # Undoing the shrinker on the documents keeps the inner products of the user's index.
@@ -98,23 +98,23 @@ class Trainer:
         self._query_directions = self._queries @ preconditioner
         self._document_directions = self._documents @ preconditioner
 
-    def _whitening(self, rows: Array) -> Array:
+    def _whitening(self, matches: sparse.csr_array) -> Array:
         """Return the start, which shrinks the directions in which matches differ."""
-        matches = self._matches[rows]
         pairs = sample_rows(matches.nnz, MOST_SAMPLED, self._generator)
-        differences = self._queries[rows[queries_of(matches)[pairs]]]
+        differences = self._queries[queries_of(matches)[pairs]]
         differences -= self._unit_documents[matches.indices[pairs]]
         scatter = (differences.T * matches.data[pairs]) @ differences
         whitening = _shrunk_power(scatter, -0.5 if self._side == "both" else -1)
         some = self._queries[sample_rows(len(self._queries), BATCH_QUERIES, self._generator)]
         return whitening / lengths(some @ whitening).mean()
 
-    def _batches(self, rows: Array) -> Iterator[tuple[Array, Array, Array]]:
+    def _batches(self, known: sparse.csr_array) -> Iterator[tuple[Array, Array, Array]]:
         """Yield queries, the documents that match any of them, and each query's target weights."""
+        rows = np.flatnonzero(np.diff(known.indptr))
         while True:
             shuffled = self._generator.permutation(rows)
             for batch in np.array_split(shuffled, -(-len(rows) // BATCH_QUERIES)):
-                matches = self._matches[batch]
+                matches = known[batch]
                 documents = np.unique(matches.indices)
                 if len(documents) > MOST_BATCH_DOCUMENTS:
                     one_each = self._generator.integers(matches.indptr[:-1], matches.indptr[1:])
@@ -129,7 +129,9 @@ class Trainer:
         if self._side == "both":
             found = found @ weights[1]
             found /= (document_lengths := lengths(found))[:, None]
-        slopes = softmax_slopes(queries, found, targets, SHARPNESS[self._side])
+        logits = SHARPNESS[self._side] * (queries @ found.T)
+        logits[self._own[batch, None] == self._matched[documents]] = -np.inf
+        slopes = softmax_slopes(logits, targets)
         by_query = through_normalisation(slopes @ found, queries, query_lengths)
         first = self._query_directions[batch].T @ by_query
         if self._side == "query":
@@ -138,17 +140,18 @@ class Trainer:
         second = self._document_directions[documents].T @ by_document
         return np.stack([first + COUPLING * second, second + COUPLING * first])
 
-    def descend(self, rows: Array) -> Iterator[Array]:
-        """Train on these queries without end. Yield the start, and then the average of the steps.
+    def descend(self, matches: sparse.csr_array) -> Iterator[Array]:
+        """Train on these matches without end. Yield the start, and then the average of the steps.
 
         The step is that of Adam, with one second moment for all weights so that it does not
         depend on the embeddings' axes.
         """
-        weights = np.stack([self._whitening(rows)] * (2 if self._side == "both" else 1))
+        known = (matches[:, self._matched] / matches.max()).astype(np.float32)
+        weights = np.stack([self._whitening(known)] * (2 if self._side == "both" else 1))
         rate = LEARNING_RATE * min(weights.shape[1], 512) ** 0.5
         average, velocity, power = weights.copy(), np.zeros_like(weights), 0.0
         yield average
-        for step, batch in zip(count(1), self._batches(rows)):
+        for step, batch in zip(count(1), self._batches(known)):
             gradients = self._gradients(weights, *batch)
             velocity += (1 - MOMENTUM) * (gradients - velocity)
             power += (float(np.vdot(gradients, gradients)) / len(weights) - power) / min(step, 100)

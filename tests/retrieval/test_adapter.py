@@ -199,9 +199,10 @@ def test_ties_go_to_the_lower_row_and_zeros_stay_finite():
 def test_the_gradient_is_that_of_the_cross_entropy(side):
     generator = np.random.default_rng(0)
     matches = _corpus.read_matches([[0, 0], [0, 1], [1, 1], [2, 2]], [1, 3, 1, 1], 3, 3)
-    trainer = _training.Trainer(QUERIES[:3, :4], DOCUMENTS[:3, :4], matches, side, 4, generator)
+    sides = QUERIES[:3, :4], np.full(3, -1), DOCUMENTS[:3, :4]
+    trainer = _training.Trainer(*sides, matches, side, 4, generator)
     trainer._query_directions, trainer._document_directions = trainer._queries, trainer._documents
-    rows, found, targets = next(trainer._batches(np.arange(3)))
+    rows, found, targets = next(trainer._batches(matches))
 
     def loss(flat):
         weights, documents = flat.reshape(-1, 4, 4), trainer._documents[found]
@@ -288,6 +289,36 @@ def test_queries_with_very_many_matches_keep_one_in_their_batch(monkeypatch):
     assert unseen_score(fitted()) > 0.95
 
 
+def test_documents_with_no_known_match_are_measured_and_spared(topics):
+    _, queries, documents, unseen = topics
+    known = np.c_[range(400), np.arange(400) % 40]
+    known, new = known[known[:, 1] >= 12], unseen[unseen[:, 1] < 12]
+    raw = corpus_scores(queries, normalize(documents), new)["ndcg@10"]
+    careless, careful = (
+        RetrievalAdapter(new_document_tolerance=most).fit(queries, normalize(documents), known)
+        for most in (1, 0.01)
+    )
+    assert careless.score(queries, new) < raw - 0.1 < raw - 0.05 < careful.score(queries, new)
+    for adapter, is_harmed in ((careless, True), (careful, False)):
+        scores = adapter.validation_scores_
+        assert (scores["new_after"] < scores["new_before"] - 0.03) == is_harmed
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_in_one_table_a_row_is_left_out_of_its_own_search(pooled, monkeypatch, tmp_path):
+    monkeypatch.setattr(_selection, "MOST_COMPARED", 100 if pooled else 1000)
+    table, pairs = np.vstack([QUERIES, DOCUMENTS, QUERIES[-1:]]), PAIRS + np.array([0, 400])
+    save(RetrievalAdapter().fit(table, table.copy(), pairs[:200]), tmp_path / "adapter")
+    adapter = load(tmp_path / "adapter")
+    found = adapter.search(table, 1)[0].ravel()
+    assert adapter.exclude_self_
+    assert np.mean(found[200:400] == pairs[200:, 1]) > 0.85
+    assert adapter.validation_scores_["after"] > 0.9
+    assert found[[399, 800]].tolist() == [800, 399]  # copies find each other
+    assert_array_equal(adapter.search(table[7:9], 1)[0].ravel(), found[7:9])
+    assert np.isfinite(adapter.search(table[:1], 1000)[1]).all()
+
+
 CODES = [f"{code:06x}" for code in np.random.default_rng(0).integers(16**6, size=400)]
 KINDS = ["radio", "kettle", "лампа", "camera"] * 100
 LISTINGS = [f"{kind} x-{code}" for kind, code in zip(KINDS, CODES, strict=True)]
@@ -309,6 +340,16 @@ class TestStrings:
         joined, apart = index.scores(["kx12"])[0]
         assert joined == pytest.approx(1)
         assert apart < 0.7
+
+    def test_accents_make_no_difference(self):
+        assert _lexical.LexicalIndex.build(["Café Noël"], []).scores(["cafe noel"]) > 0.999
+
+    def test_easy_matches_keep_the_lexical_score_and_no_text_finds_itself(self):
+        table = LISTINGS[:60] + [f"{listing} " for listing in LISTINGS[:60]]
+        adapter = RetrievalAdapter(encoder=HashingVectorizer(n_features=256))
+        adapter.fit(table, table, PAIRS[:30] + np.array([0, 60]))
+        assert adapter.lexical_weight_ == 0.3
+        assert adapter.search(table[40:42], 1)[0].ravel().tolist() == [100, 101]
 
     def test_search_mixes_the_two_cosines(self):
         adapter = fitted(OFFERS, LISTINGS, encoder=WORDS, lexical_weight=0.25, alpha=1)

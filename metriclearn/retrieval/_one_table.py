@@ -1,0 +1,44 @@
+"""Search within one table, where a row must not find itself."""
+
+import hashlib
+
+import numpy as np
+from scipy import sparse
+
+from metriclearn._typing import Array
+from metriclearn.metrics import queries_of
+from metriclearn.retrieval._folds import keep_matches
+
+
+def row_keys(samples: Array | list[str]) -> Array:
+    """Hash each string or embedding to a number that is the same on every machine."""
+    contents = (
+        each.encode(errors="surrogatepass") if isinstance(each, str) else each.astype("<f4").data
+        for each in samples
+    )
+    digests = (hashlib.blake2b(content, digest_size=8).digest() for content in contents)
+    return np.frombuffer(b"".join(digests), "<i8")
+
+
+def is_one_table(queries: Array | list[str], documents: Array | list[str]) -> bool:
+    return len(queries) == len(documents) and all(map(np.array_equal, queries, documents))
+
+
+def without_copies(matches: sparse.csr_array, asked: Array, keys: Array) -> sparse.csr_array:
+    """Drop the matches of a row with its copies, which any embedding finds."""
+    return keep_matches(matches, asked[queries_of(matches)] != keys[matches.indices])
+
+
+def own_rows(asked: Array, keys: Array) -> Array:
+    """Return the row of the table that each query is, or -1. Copies count as their first."""
+    if np.array_equal(asked, keys):
+        return np.arange(len(keys))
+    distinct, firsts = np.unique(keys, return_index=True)
+    places = np.searchsorted(distinct, asked).clip(max=len(distinct) - 1)
+    return np.where(distinct[places] == asked, firsts[places], -1)
+
+
+def leave_out(scores: Array, own: Array) -> Array:
+    """Give each query's own row the lowest score, in place."""
+    scores[np.flatnonzero(own >= 0), own[own >= 0]] = -np.inf
+    return scores
