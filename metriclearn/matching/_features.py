@@ -34,45 +34,14 @@ def _ratio(top: Array, bottom: Array) -> Array:
     return np.divide(top, bottom, out=np.full(top.shape, np.nan), where=bottom > 0)
 
 
-class Omissions:
-    """How often each word of a table is missing from its row's match, in pairs that surely match.
-
-    A shop that never writes "new" makes its absence cheap, while a missing "upgrade" stays dear.
-    """
-
-    def __init__(self, side: Side, other: Side, seeds: Array) -> None:
-        text = self._text = side.text
-        self._own = np.full(len(text.buckets), -1, np.int8)
-        for block in blocks_of(seeds[np.unique(seeds[:, 0], return_index=True)[1]]):
-            words, _, found = text.find_words(block[:, 0], other.text, block[:, 1])
-            self._own[words] = found < FOUND
-        words = np.flatnonzero(self._own >= 0)
-        is_missing, columns = self._own[words], np.searchsorted(text.cells, words, "right") - 1
-        self._n_seen = np.bincount(text.buckets[words], minlength=text.n_buckets).astype("f4")
-        self._n_missing = np.bincount(text.buckets[words], is_missing, text.n_buckets).astype("f4")
-        kinds, n_kinds = columns % text.n_columns * 2 + text.is_code[words], 2 * text.n_columns
-        n_seen = np.bincount(kinds, minlength=n_kinds)
-        self._usual = (np.bincount(kinds, is_missing, n_kinds) + 0.5) / (n_seen + 1)
-
-    def rates(self, side: Side, words: Array, columns: Array) -> tuple[Array, Array]:
-        """Return how often each word is missing, and how often its column's words are."""
-        text = side.text
-        buckets, usual = text.buckets[words], self._usual[2 * columns + text.is_code[words]]
-        # A row's own pair is left out, or a word would be excused by its own absence.
-        own = self._own[words] if text is self._text else np.array(-1)
-        n_missing, n_seen = self._n_missing[buckets] - (own > 0), self._n_seen[buckets] - (own >= 0)
-        return (n_missing + 2 * usual) / (n_seen + 2), usual
-
-
 class Words:
     """The words of some rows, and how well each is found in the other row of its pair."""
 
     def __init__(self, side: Side, rows: Array, other: Side, other_rows: Array) -> None:
         text = side.text
-        self._side, self._shape = side, (len(rows), text.n_columns)
-        self._words, self._cells, found = text.find_words(rows, other.text, other_rows)
-        idf, is_code = side.vectors.rarity.idf[text.buckets[self._words]], text.is_code[self._words]
-        self._idf, self._found = idf, found
+        self._shape = len(rows), text.n_columns
+        words, self._cells, found = text.find_words(rows, other.text, other_rows)
+        idf, is_code = side.vectors.rarity.idf[text.buckets[words]], text.is_code[words]
         # A code that is nearly the same, such as a model number, is another code.
         strictly = np.where(is_code & (found < FOUND), 0, found)
         squares = idf**2
@@ -112,18 +81,6 @@ class Words:
         yield Feature(owner, total == 0, is_monotone=False)
         yield Feature(owner, codes == 0, is_monotone=False)
 
-    def surprises(self, omissions: Omissions) -> Iterator[Feature]:
-        """Describe how unusual it is for a match to lack the words that are missing."""
-        is_missing = self._found < FOUND
-        pairs, columns = np.divmod(self._cells[is_missing], self._shape[1])
-        rates, usual = omissions.rates(self._side, self._words[is_missing], columns)
-        costs, largest = -np.log(rates), np.zeros(self._shape[0])
-        np.maximum.at(largest, pairs, costs)
-        total = np.bincount(pairs, costs * self._idf[is_missing], len(largest))
-        yield Feature(WHOLE_ROW, -np.log1p(total))
-        yield Feature(WHOLE_ROW, -largest / 3)
-        yield Feature(WHOLE_ROW, np.bincount(pairs, np.log(rates / usual), len(largest)) / 3)
-
 
 def _compare_texts(left: Side, right: Side, pairs: Array, columns: tuple[int, int]) -> list[Array]:
     rarity, bags, places, norms, spans = left.vectors.rarity, [], [], [], []
@@ -161,21 +118,14 @@ def _compare_values(
 class Comparison:
     """The features of pairs between the fitted tables, or between new rows and the last table.
 
-    ``seeds`` are pairs that surely match. The first feature is the similarity before any learning.
+    The first feature is the similarity before any learning.
     """
 
-    def __init__(self, sides: Sequence[Side], layout: Layout, seeds: Array) -> None:
+    def __init__(self, sides: Sequence[Side], layout: Layout) -> None:
         self.left, self.right, self.is_within = sides[0], sides[-1], len(sides) == 1
         self._layout, self.lines = layout, layout.lines()
         self._ranks = quantities(self.left, self.right, layout.pairs)
         self.searched_ranks = self._ranks if layout.is_numeric else {}
-        if self.is_within:
-            self._omissions = [Omissions(self.left, self.left, np.r_[seeds, seeds[:, ::-1]])] * 2
-        else:
-            self._omissions = [
-                Omissions(self.left, self.right, seeds),
-                Omissions(self.right, self.left, seeds[:, ::-1]),
-            ]
         examples = list(self._features(np.zeros((1, 2), np.intp), self.left))
         self.owners = np.array([each.owner for each in examples])
         self.is_monotone = np.array([each.is_monotone for each in examples])
@@ -186,7 +136,6 @@ class Comparison:
 
     def _word_features(self, place: int, words: Words) -> Iterator[Feature]:
         yield from words.features(WHOLE_ROW, None)
-        yield from words.surprises(self._omissions[place])
         owners = {line[place]: owner for owner, line in enumerate(self.lines)}
         for column in self._layout.texts[-place]:
             yield from words.features(owners[column], column)

@@ -10,6 +10,7 @@ from metriclearn.matching import _calibration, _partners
 from metriclearn.matching._candidates import VERY_ALIKE, positions_in
 from metriclearn.matching._choices import Choices
 from metriclearn.matching._clusters import cluster
+from metriclearn.matching._examples import Examples
 from metriclearn.matching._features import Comparison
 from metriclearn.matching._partners import MOST_EXTRA, STRICT, Graph
 from metriclearn.matching._sides import Side
@@ -19,10 +20,6 @@ from metriclearn.matching._work import Work
 FEWEST_EXAMPLES, MOST_EXAMPLES = 100, 2000
 # The weights that the plain similarity has before any learning, and in the prior.
 FIRST_WEIGHT, PRIOR_WEIGHT = 15.0, 5.0
-# The share of the sure pairs that may be favourites by chance.
-MOST_FALSE_SHARE = 0.2
-# That estimate runs low: even tables with no match in common come down to about this.
-SHARE_AMONG_STRANGERS = 0.03
 # Features are kept between rounds if there are at most this many values.
 MOST_CACHED = 4 * 10**7
 
@@ -81,31 +78,6 @@ def _centred(features: Array, centres: Array) -> Array:
     return centred
 
 
-def _clarity(graph: Graph, similarities: Array) -> Array:
-    """Say how clearly the rows of each pair are each other's favourites, or else give -inf."""
-    leads = similarities - graph.rivals(similarities, 0).max(axis=0)
-    return np.where((leads >= 0) & (similarities > 0), leads + similarities / 2, -np.inf)
-
-
-def sure_pairs(graph: Graph, similarities: Array, known: Array) -> Array:
-    """Return the pairs that are clear favourites of both their rows. ``known`` marks matches.
-
-    The favourites that emerge once those are hidden show how clear a pair gets by chance. Where
-    rows have several partners they are matches too, so the most alike count in any case.
-    """
-    clarity = _clarity(graph, similarities)
-    is_favourite = np.isfinite(clarity)
-    ranked = np.flatnonzero(is_favourite)[np.argsort(-clarity[is_favourite], kind="stable")]
-    by_chance = np.sort(_clarity(graph.part(~is_favourite), similarities[~is_favourite]))
-    places = np.arange(1, len(ranked) + 1)
-    false_shares = (1 + len(by_chance) - np.searchsorted(by_chance, clarity[ranked])) / places
-    is_sure = places <= places[false_shares <= MOST_FALSE_SHARE].max(initial=0)
-    if false_shares.min(initial=1) > SHARE_AMONG_STRANGERS:
-        typical = clarity[known & is_favourite]
-        is_sure &= clarity[ranked] >= (np.quantile(typical, 0.25) if len(typical) else np.inf)
-    return ranked[is_sure | ((similarities[ranked] > VERY_ALIKE) & (places <= 1 + len(ranked) / 5))]
-
-
 class Learner:
     """The rounds of a fit. Each fits the weights, scores all candidates and calibrates them."""
 
@@ -114,6 +86,7 @@ class Learner:
         comparison: Comparison,
         pairs: Array,
         answers: Answers,
+        examples: Examples,
         n_candidates: int,
         work: Work,
         generator: np.random.Generator,
@@ -125,9 +98,8 @@ class Learner:
         self._work, self._generator = work, generator
         self._implied = answers.implied(pairs)
         self._given = Graph.of(answers.pairs[answers.same], graph.sizes)
-        self._known, self._refused = (
-            positions_in(pairs, answers.pairs[answers.same == answer]) for answer in (True, False)
-        )
+        self._known, self._sure = examples
+        self._refused = positions_in(pairs, answers.pairs[~answers.same])
         self._cache: list[Array] = []
         if len(pairs) * len(comparison.owners) <= MOST_CACHED:
             self._cache = work.map("Comparing", comparison.features, comparison.blocks(pairs))
@@ -185,23 +157,19 @@ class Learner:
             return np.full(2, 0.0 if one_to_one else np.inf)
         return _partners.extra_partners(self._graph, scores, examples, self._given)
 
-    def learn(
-        self, similarities: Array, sure: Array, one_to_one: bool | str
-    ) -> tuple[Scorer, Array, Array]:
+    def learn(self, similarities: Array, one_to_one: bool | str) -> tuple[Scorer, Array, Array]:
         """Return the scorer, each candidate's probability, and each feature's lead in matches."""
-        if not len(self._known) + len(sure):
+        if not len(self._known) + len(self._sure):
             scorer = Scorer.untrained(len(self._comparison.owners), one_to_one in (True, 1))
             log_odds = scorer.log_odds(FIRST_WEIGHT * similarities)
             return scorer, self.probabilities(log_odds, scorer.tolerances), scorer.weights
-        scorer, scores, choices = self._learn(similarities, sure, one_to_one)
+        scorer, scores, choices = self._learn(similarities, one_to_one)
         terms = scorer.terms(self._features(choices.pairs))
         leads = np.where(choices.is_right, 1, -1) * choices.shares @ terms
         return scorer, self.probabilities(scorer.log_odds(scores), scorer.tolerances), leads
 
-    def _learn(
-        self, similarities: Array, sure: Array, one_to_one: bool | str
-    ) -> tuple[Scorer, Array, Choices]:
-        guessed = sure
+    def _learn(self, similarities: Array, one_to_one: bool | str) -> tuple[Scorer, Array, Choices]:
+        guessed = self._sure
         is_likely, both = np.zeros(len(similarities), bool), np.arange(2)
         choices = self._choices(similarities, guessed, is_likely, both)
         scorer = self._fit_weights(choices)

@@ -24,13 +24,14 @@ from metriclearn.base import estimator_parameters
 from metriclearn.constraints import Answers, name_pairs
 from metriclearn.matching import _candidates, _columns, _partners
 from metriclearn.matching._clusters import best_clusters, cluster
+from metriclearn.matching._examples import Examples, pick_examples
 from metriclearn.matching._explanation import column_weights, explain_pairs
 from metriclearn.matching._features import Comparison
 from metriclearn.matching._index import Index
-from metriclearn.matching._learning import Learner, sure_pairs
+from metriclearn.matching._learning import Learner
 from metriclearn.matching._partners import STRICT, Graph
 from metriclearn.matching._questions import choose_questions
-from metriclearn.matching._records import Records, learn_formats
+from metriclearn.matching._records import Records, as_table, learn_formats
 from metriclearn.matching._sides import embed, prepare, sentences
 from metriclearn.matching._work import Work, start_work
 
@@ -141,7 +142,7 @@ class RecordMatcher(BaseEstimator):
     _stored = (
         *("matches_", "candidates_", "labels_?", "one_to_one_", "column_pairs_", "column_weights_"),
         *("n_candidates_", "candidate_recall_", "encoder_"),
-        *("_tables", "_embeddings", "_layout", "_seeds", "_scorer", "_pairs", "_same"),
+        *("_tables", "_embeddings", "_layout", "_scorer", "_pairs", "_same"),
     )
     _transient = ("_comparison", "_index")
 
@@ -180,7 +181,8 @@ class RecordMatcher(BaseEstimator):
         Parameters
         ----------
         left : data frame of shape (n_left, n_columns)
-            A table as it was read, with up to 200 columns of text, codes, numbers and dates.
+            A table as it was read, with up to 200 columns of text, codes, numbers and dates. A
+            series or a list of strings is a table of one column.
         right : data frame of shape (n_right, n_other_columns), optional
             The table in which partners are sought. Without it, they are duplicates in ``left``.
         pairs : array-like of shape (n_pairs, 2), optional
@@ -198,18 +200,18 @@ class RecordMatcher(BaseEstimator):
         generator = make_generator(self.random_state)
         if pairs is None and not hasattr(right, "columns") and _is_like_pairs(right):
             raise ValueError("right looks like known matches. For duplicates, pass them as pairs=.")
-        frames = [left] if right is None else [left, right]
+        frames = [as_table(left)] if right is None else [as_table(left), as_table(right)]
         with unchanged_on_error(self), start_work(self.n_jobs, self.verbose) as work:
             for name in ("labels_", *self._transient):
                 self.__dict__.pop(name, None)
             formats = learn_formats(frames, decimal=self.decimal, dayfirst=self.dayfirst)
             self._tables = list(map(Records.read, frames, formats))
             answers = self._read_answers(pairs, same)
-            candidates, sure = self._compare(answers.pairs[answers.same], work)
+            candidates, similarities, examples = self._compare(answers, work)
             learner = Learner(
-                self._comparison, candidates, answers, self.n_candidates_, work, generator
+                self._comparison, candidates, answers, examples, self.n_candidates_, work, generator
             )
-            self._scorer, probabilities, leads = learner.learn(*sure, self.one_to_one)
+            self._scorer, probabilities, leads = learner.learn(similarities, self.one_to_one)
             self.column_weights_ = column_weights(self._comparison, leads)
             self._decide(candidates, probabilities, answers)
             del self._comparison  # it is several times the size of the tables
@@ -241,8 +243,9 @@ class RecordMatcher(BaseEstimator):
     def _answers(self) -> Answers:
         return Answers(self._pairs, self._same, *self._sizes)
 
-    def _compare(self, known: Array, work: Work) -> tuple[Array, tuple[Array, Array]]:
-        """Lay out the comparison. Return the candidates, their similarities and the sure ones."""
+    def _compare(self, answers: Answers, work: Work) -> tuple[Array, Array, Examples]:
+        """Lay out the comparison. Return the candidates, their similarities and the examples."""
+        known = answers.pairs[answers.same]
         tables, is_auto = self._tables, isinstance(self.column_pairs, str)
         if is_auto and self.column_pairs == "auto":
             columns = _columns.pair_columns(tables, known)
@@ -255,20 +258,22 @@ class RecordMatcher(BaseEstimator):
         found = _candidates.Search(sides, work).run(known, ranks, self.n_candidates)
         candidates, self.n_candidates_, is_numeric = found
         self.candidate_recall_ = _candidates.recall(candidates, known)
+        is_found = _candidates.positions_in(candidates, known) >= 0
         candidates = _candidates.distinct(np.vstack([candidates, self._pairs]))
 
         ranks = ranks if is_numeric else {}
         similarities = _candidates.similarities(sides[0], sides[-1], ranks, candidates)
-        implied = self._answers().implied(candidates)
-        sure = sure_pairs(Graph.of(candidates, self._sizes), similarities, implied > 0)
-        sure = sure[implied[sure] == 0]
-        self._seeds = np.vstack([known, candidates[sure]])
+        graph, places = (
+            Graph.of(candidates, self._sizes),
+            _candidates.positions_in(candidates, known),
+        )
+        examples = pick_examples(graph, similarities, answers.implied(candidates), places, is_found)
         if is_auto and len(known) < _columns.FEWEST_MATCHES:
-            columns = _columns.pair_columns(tables, self._seeds)
+            columns = _columns.pair_columns(tables, candidates[np.concatenate(examples)])
         self._layout = _columns.Layout(texts, columns, is_numeric)
         self.column_pairs_ = [(tables[0].names[i], tables[-1].names[j]) for i, j in columns]
-        self._comparison = Comparison(sides, self._layout, self._seeds)
-        return candidates, (similarities, sure)
+        self._comparison = Comparison(sides, self._layout)
+        return candidates, similarities, examples
 
     def _fit_encoder(self, work: Work) -> None:
         self.encoder_: Any = None
@@ -297,7 +302,7 @@ class RecordMatcher(BaseEstimator):
     def _comparison(self) -> Comparison:
         with start_work(self.n_jobs, self.verbose) as work:
             sides = prepare(self._tables, self._layout.texts, self._embeddings, work)
-        return Comparison(sides, self._layout, self._seeds)
+        return Comparison(sides, self._layout)
 
     @cached_property
     def _index(self) -> Index:
@@ -323,7 +328,7 @@ class RecordMatcher(BaseEstimator):
         """
         check_is_fitted(self)
         self._check_parameters()
-        records = Records.read(new_left, self._tables[0].table_format)
+        records = Records.read(as_table(new_left), self._tables[0].table_format)
         comparison, index, texts = self._comparison, self._index, self._layout.texts[:1]
         right, k = comparison.right, self.n_candidates_
         with start_work(self.n_jobs, self.verbose) as work:
@@ -346,7 +351,8 @@ class RecordMatcher(BaseEstimator):
     def suggest_pairs(self, n: int = 10) -> Array:
         """Return the pairs that are most worth asking about.
 
-        No pair's answer follows from the earlier ones, or from those to the other pairs.
+        No pair's answer follows from the earlier ones. A row, or a cluster of duplicates, occurs
+        twice only if there are too few others.
 
         Parameters
         ----------

@@ -148,17 +148,26 @@ def extra_partners(graph: Graph, scores: Array, examples: Array, known: Graph) -
     have had a row in common, and have none, those runners-up only look alike.
     """
     # Matches that were asked about are harder than most, and would set the level too low.
-    is_favourite = (scores >= graph.best(scores)[graph.ends]).all(axis=0)
-    level = max(np.median(scores[examples]), np.median(scores[is_favourite]))
+    is_best = scores >= graph.best(scores)[graph.ends]
+    level = max(np.median(scores[examples]), np.median(scores[is_best.all(axis=0)]))
     is_high, n_known = scores >= level, known.ends.shape[1]
     chances = n_known**2 / max(2 * np.count_nonzero(is_high), n_known)
-    # Within one table several partners are usual, so a weaker runner-up is a sign of them too.
-    is_close = graph.rivals(scores)[:, is_high] > (2 * level + np.median(scores)) / 3
-    is_usual = graph.is_within and is_close.mean() > 0.45
+    # Further partners were trained on as rivals, so one that comes close is a sign of them too.
+    close = (2 * level + np.median(scores)) / 3
     extras = []
     for end, n_repeats in enumerate(repeats(known)):
         seen = float(outscored(graph.part(is_high), scores[is_high], end).mean())
-        if seen > MOST_EXTRA or ((seen > 0.15 or is_usual) and chances < 10):
+        if graph.is_within:
+            rivalled = np.mean(graph.rivals(scores)[:, is_high] > close)
+        else:  # a runner-up that has a better partner of its own only looks alike
+            rows, is_unclaimed = (
+                graph.ends[end],
+                (scores > close) & ~is_best[end] & is_best[1 - end],
+            )
+            rivalled = np.isin(rows[is_high & is_best[end]], rows[is_unclaimed]).mean()
+        # So many known matches would share rows, unless they were picked not to.
+        most_seen, most_rivalled = (MOST_EXTRA, 0.7) if chances >= 10 else (0.15, 0.45)
+        if seen > most_seen or rivalled > most_rivalled:
             extras.append(1.0)
         elif n_repeats:
             extras.append(max(seen, n_repeats / chances))

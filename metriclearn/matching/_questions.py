@@ -19,7 +19,7 @@ def choose_questions(
     pairs, doubts = pairs[is_open], np.minimum(probabilities, 1 - probabilities)[is_open]
     groups = answers.groups_of(pairs)
     subjects = groups if clusters is None else clusters[pairs]
-    # Groups that are known to differ count as linked, since a "yes" would carry that over.
+    # A second question must close no circle, in which the other answers could settle it.
     linked = DisjointSet(np.unique(answers.apart).tolist())
     for one, other in answers.apart.tolist():
         linked.merge(one, other)
@@ -33,7 +33,8 @@ def choose_questions(
             (one, other), about = groups[place].tolist(), subjects[place].tolist()
             linked.add(one)
             linked.add(other)
-            if (not is_first_turn or asked.isdisjoint(about)) and linked.merge(one, other):
+            if asked.isdisjoint(about) if is_first_turn else not linked.connected(one, other):
+                linked.merge(one, other)
                 chosen.append(place)
                 asked.update(about)
     return pairs[chosen].astype(np.intp)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, SamplesLike
@@ -59,6 +60,16 @@ class Records:
         return np.array(cells, dtype=object).reshape(len(rows), len(self.names))
 
 
+def as_table(given: Any) -> Any:
+    """Take a series or a list of strings for a table of one column."""
+    is_list = isinstance(given, list | tuple) and any(isinstance(each, str) for each in given)
+    return (
+        pd.DataFrame({"text": list(given)})
+        if is_list or len(getattr(given, "shape", ())) == 1
+        else given
+    )
+
+
 def _read_column(name: str, column: Any, spelling: Spelling) -> tuple[Array, Array | None]:
     """Return each cell's text, in one spelling for each number or date, and its value."""
     cells, values = np.full(len(column), "", dtype=object), None
@@ -86,7 +97,7 @@ def _read_column(name: str, column: Any, spelling: Spelling) -> tuple[Array, Arr
 
 def _find_spelling(column: Any, options: dict[str, Any]) -> Spelling | None:
     filled = column.dropna()
-    if not len(filled):
+    if not len(filled) or isinstance(filled.iloc[0], dict | np.ndarray):
         return _AS_TEXT
     found = find_spelling(filled.iloc[:: 1 + len(filled) // N_INSPECTED_ROWS], **options)
     if found and found.kind not in ("number", "date"):

@@ -62,6 +62,17 @@ def test_probabilities_are_calibrated_where_the_columns_leave_doubt():
     assert is_right.mean() == pytest.approx(doubtful["probability"].mean(), abs=0.1)
 
 
+def test_easy_or_mistaken_known_matches_do_not_mislead():
+    everyone = people(600)
+    left, right = everyone[:500], retyped(everyone)[100:]
+    truth = np.column_stack([np.arange(100, 500), np.arange(400)])
+    names = ["first", "last", "town", "born"]
+    is_exact = (left[names][100:] == right[names][:400]).all(axis=1).to_numpy()
+    assert f1(RecordMatcher().fit(left, right, truth[is_exact]).matches_, truth) > 0.97
+    mistaken = [*truth[:100], *((row, 400 + row) for row in range(10))]
+    assert f1(RecordMatcher().fit(left, right, mistaken).matches_, truth) > 0.97
+
+
 def test_the_tables_may_have_other_columns_and_spellings():
     right = pd.DataFrame(
         {
@@ -77,6 +88,13 @@ def test_the_tables_may_have_other_columns_and_spellings():
     assert f1(matcher.matches_, TRUTH) > 0.98
 
 
+def test_a_series_or_a_list_is_one_column():
+    left, right = (table["first"].fillna("") + " " + table["born"] for table in (LEFT, RIGHT))
+    matcher = RecordMatcher().fit(left, list(right), KNOWN)
+    assert f1(matcher.matches_, TRUTH) > 0.95
+    assert pairs_of(matcher.match([right[200]])) == {(0, 125)}
+
+
 def test_noisy_readings_match_with_no_text_in_common():
     exact, noise = np.random.default_rng(0).normal(size=(2, 150, 4))
     truth = np.column_stack([np.arange(150)] * 2)
@@ -84,9 +102,10 @@ def test_noisy_readings_match_with_no_text_in_common():
     assert f1(matcher.matches_, truth) > 0.98
 
 
-def test_many_rows_may_share_a_partner():
-    orders = pd.concat([retyped(EVERYONE[:60], seed) for seed in range(3)])
-    truth = np.column_stack([np.arange(180), orders.index])
+@pytest.mark.parametrize("n_orders", [2, 3])
+def test_many_rows_may_share_a_partner(n_orders):
+    orders = pd.concat([retyped(EVERYONE[:60], seed) for seed in range(n_orders)])
+    truth = np.column_stack([np.arange(len(orders)), orders.index])
     matcher = RecordMatcher().fit(orders, EVERYONE, truth[:30])
     assert not matcher.one_to_one_
     assert f1(matcher.matches_, truth) > 0.97
