@@ -7,14 +7,14 @@ from metriclearn._typing import Array
 @kernel
 def hinge_slopes(
     distances: Array, starts: Array, n_targets: Array, margin: float, width: float, weights: Array
-) -> tuple[float, float, float]:
-    """Sum the hinge loss, its Huber-smoothed version, and the derivatives of that version.
+) -> tuple[float, float, float, float]:
+    """Sum the hinge loss, its Huber-smoothed version, that version's slopes, and its tangents.
 
     The smoothing is quadratic over an interval of length ``width``. Each row lists its
     ``n_targets`` targets and then its impostors. ``weights`` receives the derivative of the
     smoothed sum with respect to each of the squared ``distances``.
     """
-    exact = smoothed = slopes = 0.0
+    exact = smoothed = slopes = tangent = 0.0
     steepness = 1 / width
     for row in range(len(n_targets)):
         # Slices spare the inner loop a check for negative indices, which would stop it vectorising.
@@ -31,8 +31,9 @@ def hinge_slopes(
                 slope = min(1.0, max(0.0, 0.5 + excess * steepness))
                 exact += max(excess, 0.0)
                 smoothed += slope * (excess + 0.5 * width * (1.0 - slope))
+                tangent += slope * excess
                 target_weight += slope
                 impostor_weights[impostor] -= slope
             weights[target] = target_weight
             slopes += target_weight
-    return exact, smoothed, slopes
+    return exact, smoothed, slopes, tangent

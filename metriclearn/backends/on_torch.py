@@ -73,7 +73,7 @@ class TorchHinge(MovedHinge):
         self, mapped: Tensor, reaches: Tensor, keys: Iterable[Tensor], width: float
     ) -> HingeSums:
         n_rows, rows = len(mapped), self._rows.to(mapped.dtype)
-        sums, forces = rows.new_zeros(3, dtype=torch.float64), torch.zeros_like(rows)
+        sums, forces = rows.new_zeros(4, dtype=torch.float64), torch.zeros_like(rows)
         target_weights = torch.zeros_like(reaches)
 
         def add_pairs(first: Tensor, second: Tensor, weights: Tensor) -> None:
@@ -86,7 +86,8 @@ class TorchHinge(MovedHinge):
             anchors, impostors = part // n_rows, part % n_rows
             excess = reaches[anchors] - (mapped[anchors] - mapped[impostors]).square().sum(1, True)
             slopes = (0.5 + excess / width).clamp(0, 1)
-            terms = excess.relu(), slopes * (excess + 0.5 * width * (1 - slopes)), slopes
+            smoothed = slopes * (excess + 0.5 * width * (1 - slopes))
+            terms = excess.relu(), smoothed, slopes, slopes * excess
             sums += torch.stack([term.sum(dtype=torch.float64) for term in terms])
             target_weights.index_add_(0, anchors, slopes)
             weights = slopes.sum(dim=1)
@@ -94,8 +95,7 @@ class TorchHinge(MovedHinge):
         for targets, weights in zip(self._targets.T, target_weights.T, strict=True):
             add_pairs(torch.arange(n_rows, device=self._device), targets, weights)
         gradient = (rows.T @ forces).double().cpu().numpy()
-        exact, smoothed, slope_sum = sums.tolist()
-        return HingeSums(exact, smoothed, slope_sum, (gradient + gradient.T) / 2)
+        return HingeSums._make([*sums.tolist(), (gradient + gradient.T) / 2])
 
     def renew(self, factor: Array, width: float, keep: bool) -> float | None:
         mapped, reaches = self._project(factor)

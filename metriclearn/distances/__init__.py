@@ -15,7 +15,11 @@ from metriclearn.distances._neighbors import (
 )
 from metriclearn.distances._pair_list import PairList as PairList, starts_of as starts_of
 from metriclearn.distances._pairwise import paired_distances, pairwise_distances
-from metriclearn.distances._points import Points as Points, make_points as make_points
+from metriclearn.distances._points import (
+    Points as Points,
+    WeightedPairs as WeightedPairs,
+    make_points as make_points,
+)
 from metriclearn.distances._ranking import (
     document_blocks as document_blocks,
     highest_scores as highest_scores,

@@ -81,7 +81,12 @@ class FlatIndex:
         n_rows, n_columns = self.references.shape
         by_memory = BLOCK_ENTRIES // max(capacity, n_columns)
         by_time = max(32, 10**10 // (n_rows * (self._n_leading + 16)))
-        return max(1, min(256 if self._n_leading > 48 else 128, by_memory, by_time))
+        return max(
+            1,
+            min(
+                512 if n_rows <= 1024 else 256 if self._n_leading > 48 else 128, by_memory, by_time
+            ),
+        )
 
     def in_search_order(self, queries: Array, rows: Array) -> Array:
         """Return the rows as they are, since every query meets every tile."""

@@ -41,6 +41,7 @@ class Points(ABC):
         self.n_rows, self.n_dims, self.workers = n_rows, n_dims, workers
         # A block should take half a millisecond or more, to repay waking a thread.
         worthwhile = max(1, n_rows * (n_dims + 48) ** 2 // 12_000_000)
+        worthwhile = max(1, min(worthwhile, n_rows // 512))  # thinner products are slower
         n_blocks = min(32, 1 << (worthwhile.bit_length() - 1))
         self.blocks = row_blocks(n_rows, max(64, -(-n_rows // n_blocks)))
 
@@ -60,6 +61,10 @@ class Points(ABC):
     @abstractmethod
     def scatter(self, weighted_pairs: WeightedPairs, dtype: DTypeLike = np.float64) -> Array:
         """Sum w (u - v)(u - v)ᵀ over the pairs of every block."""
+
+    @abstractmethod
+    def weighted_sums(self, weights: Array) -> Array:
+        """Return ``weights.T`` times the points, for weights whose columns sum to 0."""
 
 
 class _DensePoints(Points):
@@ -120,6 +125,13 @@ class _DensePoints(Points):
         half = half[: self.n_dims, : self.n_dims]
         return np.add(half, half.T, dtype=np.float64)
 
+    def weighted_sums(self, weights: Array) -> Array:
+        rows = self._as(weights.dtype)
+        total, *others = self.workers.map(lambda block: weights[block].T @ rows[block], self.blocks)
+        for other in others:
+            total += other
+        return total[:, : self.n_dims].astype(np.float64)
+
 
 class _SparsePoints(Points):
     """Points of a sparse X, for which the dense ``X @ basis`` is never formed."""
@@ -156,6 +168,9 @@ class _SparsePoints(Points):
                     crossed += X[pairs.rows][rows].T @ (links[rows] @ X).toarray()
         total = (X.T @ (X * degrees[:, None])).toarray() - crossed - crossed.T
         return self._basis.T @ total @ self._basis
+
+    def weighted_sums(self, weights: Array) -> Array:
+        return (weights.T @ self._X) @ self._basis
 
 
 def make_points(X: Samples, basis: Array, workers: Workers) -> Points:

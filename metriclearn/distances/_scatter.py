@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import qr
+from scipy.linalg.lapack import dtpqrt
 
 from metriclearn._linalg import BLOCK_ENTRIES, content_keys, dense, principal_axes, take_rows
 from metriclearn._threads import Workers, row_blocks
@@ -36,7 +36,7 @@ class Scatter(NamedTuple):
         upper = np.sqrt(self.added) * np.eye(n_dims)
         for block in row_blocks(len(self.weights), max(2 * n_dims, BLOCK_ENTRIES // n_dims)):
             rows = self.rows(block) * np.sqrt(self.weights[block, None])
-            upper = qr(np.vstack([upper, rows]), mode="raw", check_finite=False)[1]
+            upper = dtpqrt(0, min(n_dims, 32), upper, rows)[0]  # the R of both, stacked
         _, roots, right = np.linalg.svd(upper / units)
         return roots, right.T
 
@@ -68,13 +68,19 @@ def pair_lengths(X: Samples, pairs: Array) -> Array:
 
 def pair_scatter(X: Samples, pairs: Array, weights: Array, workers: Workers) -> Array:
     """Sum w (u - v)(u - v)ᵀ from the differences themselves, at d² operations per pair."""
-    blocks = pair_blocks(X, len(pairs))
+    blocks, is_dense = pair_blocks(X, len(pairs)), not sparse.issparse(X)
+    if is_dense and X.shape[1] > 128:  # the product then takes longer than gathering the rows
+        blocks = row_blocks(len(pairs), 1024)
 
     def add_up(group: slice) -> Array:
         total = np.zeros((X.shape[1], X.shape[1]))
         for block in blocks[group]:
             rows = differences(X, pairs[block])
-            total += dense(rows.T @ (rows * weights[block, None]))
+            if is_dense and weights[block].min() >= 0:
+                rows *= np.sqrt(weights[block, None])
+                total += rows.T @ rows  # BLAS takes half the time for a product with itself
+            else:
+                total += dense(rows.T @ (rows * weights[block, None]))
         return total
 
     total = np.zeros((X.shape[1], X.shape[1]))

@@ -16,6 +16,7 @@ class HingeSums(NamedTuple):
     exact: float
     smoothed: float
     slopes: float  # of the smoothed hinges
+    tangent: float  # the hinges' arguments times those slopes
     gradient: Array  # of the smoothed sum, with respect to the matrix
 
 
@@ -41,6 +42,9 @@ class Hinge(Protocol):
 
     def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
         """Sum over the working set."""
+
+    def evaluate_thin(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        """Do so with the factor times the gradient, which costs less if the factor has few rows."""
 
     def by_margin(self, factor: Array) -> Callable[[float], float]:
         """Return a cheap estimate of the total as a function of the margin."""
@@ -73,6 +77,7 @@ class TripletList:
             float(self._weights @ np.maximum(excess, 0)),
             float(weighted @ (excess + 0.5 * width * (1 - slopes))),
             float(weighted.sum()),
+            float(weighted @ excess),
             pair_weights,
         )
 
@@ -103,6 +108,12 @@ class ListedHinge:
         pairs = self._list.pairs
         sums = self._list.weigh(self.points.measure(factor, pairs, dtype), width)
         return sums._replace(gradient=self.points.scatter_of(pairs, sums.gradient, dtype))
+
+    def evaluate_thin(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        pairs, projected = self._list.pairs, self.points.project(factor, dtype)
+        sums = self._list.weigh(pairs.squared_distances(projected), width)
+        pairs.add_forces(projected, sums.gradient, forces := np.zeros_like(projected))
+        return sums._replace(gradient=self.points.weighted_sums(forces)[: len(factor)])
 
     def triplets(self, factor: Array, width: float) -> tuple[Array, Array, Array]:
         excess = self.margin + self._shortfalls(factor)

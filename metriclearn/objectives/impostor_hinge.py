@@ -1,6 +1,7 @@
 """The hinge over every row, each of its targets and every row of another class."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,7 +10,7 @@ from metriclearn._kernels.hinge import hinge_slopes
 from metriclearn._linalg import principal_axes, squared_norms
 from metriclearn._typing import Array
 from metriclearn.constraints import ImpostorSearch, farthest_target, merged
-from metriclearn.distances import PairList, Points, cheapest_bound
+from metriclearn.distances import PairList, Points, WeightedPairs, cheapest_bound
 from metriclearn.objectives.hinge import HingeSums
 
 # A stored pair takes 4 bytes. Past this many per row, or in all, impostors are not stored.
@@ -50,10 +51,20 @@ class ImpostorHinge:
         # None means that impostors are too many to store, and are found again at each evaluation.
         self._stored: list[PairList] | None = None
         self._is_first = True
+        # The points under the fixed rows, and the stored pairs' squared distances among those.
+        self._fixed: Array | None = None
+        self._offsets: list[Array] | None = None
+
+    def with_fixed(self, fixed: Array | None) -> "ImpostorHinge":
+        """Return a hinge that stacks these rows under every factor. It must be renewed first."""
+        hinge = copy.copy(self)
+        hinge._fixed = None if fixed is None else self.points.project(fixed).copy()
+        hinge._offsets = None
+        return hinge
 
     def expect_few_changes(self) -> None:
         """Begin with a large working set, as suits a start near the optimum."""
-        self._allowance = MOST_PAIRS_PER_ROW // 2
+        self._allowance, self._is_first = MOST_PAIRS_PER_ROW // 2, False
 
     @property
     def n_anchors(self) -> int:
@@ -71,17 +82,20 @@ class ImpostorHinge:
     ) -> tuple[Array, Array, ImpostorSearch]:
         """Return the projected rows, the radius in which each has violations, and a search."""
         # With few pairs or columns, a search is over before a cheaper bound could be planned.
-        is_large = self.points.n_rows**2 * len(factor) > 4e8
-        is_costly = is_large and len(factor) > 24
+        n_columns = len(factor) + (0 if self._fixed is None else self._fixed.shape[1])
+        is_large = self.points.n_rows**2 * n_columns > 4e8
+        is_costly = is_large and n_columns > 24
         if is_large:  # the leading columns then rule out the most, and so do boxes along them
             factor = principal_axes(factor @ self.covariance @ factor.T)[1].T @ factor
         projected = self.points.project(factor)
+        if self._fixed is not None:
+            projected = np.hstack([projected, self._fixed])
         to_targets = self.points.workers.map(
             lambda rows: self.targets.part(rows).squared_distances(projected), self.points.blocks
         )
         reach = self.margin + farthest_target(self.targets, np.concatenate(to_targets))
         radii = reach * (1 + slack) + width / 2
-        searched, n_leading = projected, len(factor)
+        searched, n_leading = projected, n_columns
         if self.groups is not None:
             searched = np.column_stack([self.groups * np.sqrt(2 * radii.max()), projected])
             n_leading += 1
@@ -90,60 +104,96 @@ class ImpostorHinge:
         search = ImpostorSearch(searched, self.class_ranges, self.targets, radii, n_leading)
         return projected, reach, search
 
-    def _weigh(self, pairs: PairList, projected: Array, width: float) -> tuple[Array, Array]:
-        distances = pairs.squared_distances(projected)
+    def _weigh(self, pairs: PairList, distances: Array, width: float) -> tuple[Array, Array]:
         weights = np.empty_like(distances)
         n_targets = self._n_targets[pairs.rows]
         sums = hinge_slopes(distances, pairs.starts, n_targets, self.margin, width, weights)
         return np.array(sums), weights
 
-    def _exact_sum(self, projected: Array, pairs_of: Callable[[int], Iterable[PairList]]) -> float:
-        def add_up(block: int) -> float:
-            return sum(
-                self._weigh(pairs, projected, self.margin)[0][0] for pairs in pairs_of(block)
-            )
-
-        return float(sum(self.points.workers.map(add_up, range(len(self.points.blocks)))))
+    def _exact_sum(self, pairs: PairList, distances: Array) -> float:
+        return float(self._weigh(pairs, distances, self.margin)[0][0])
 
     def renew(self, factor: Array, width: float, keep: bool) -> float | None:
         projected, reach, search = self._search(factor, width, SLACK)
         earlier, self._stored = self._stored if keep else None, None
+        workers = self.points.workers
         # The first working set only leads to the second, so it need not prove anything.
         is_draft, self._is_first = self._is_first and search.allow_misses(), False
-        pairs, is_complete = search.nearest(self._allowance, reach, self.points.workers)
+        pairs, is_complete = search.nearest(self._allowance, reach, workers)
         if not is_complete and self._allowance == self._most:
             return self.total(factor)
         stored = [pairs.part(rows) for rows in self.points.blocks]
         if earlier and sum(len(part.partners) for part in earlier) < self._most * len(projected):
             both = list(zip(earlier, stored, strict=True))
-            stored = self.points.workers.map(lambda parts: merged(self.class_ranges, *parts), both)
-        self._stored = stored
-        if is_complete:
-            return None if is_draft else self._exact_sum(projected, lambda block: [stored[block]])
-        self._allowance = min(2 * self._allowance, self._most)
-        return None
+            stored = workers.map(lambda parts: merged(self.class_ranges, *parts), both)
+        self._stored, is_whole = stored, is_complete and not is_draft
+        if not is_complete:
+            self._allowance = min(2 * self._allowance, self._most)
+        if self._fixed is None and not is_whole:
+            return None
+        distances = workers.map(lambda pairs: pairs.squared_distances(projected), stored)
+        if self._fixed is not None:
+            moving = self.points.project(factor)
+            own = workers.map(lambda pairs: pairs.squared_distances(moving), stored)
+            self._offsets = list(map(np.subtract, distances, own))
+        return sum(map(self._exact_sum, stored, distances)) if is_whole else None
 
     def total(self, factor: Array) -> float:
         projected, _, search = self._search(factor, 0, 0)
-        return self._exact_sum(projected, lambda block: search.stream(self.points.blocks[block]))
 
-    def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
-        stored, blocks = self._stored, self.points.blocks
+        def add_up(rows: slice) -> float:
+            found = search.stream(rows)
+            return sum(self._exact_sum(each, each.squared_distances(projected)) for each in found)
+
+        return sum(self.points.workers.map(add_up, self.points.blocks))
+
+    def _weighing(
+        self, factor: Array, width: float, dtype: DTypeLike
+    ) -> tuple[Array, WeightedPairs, Array]:
+        """Return the projected rows, each block's weighted pairs, and the sums that they fill."""
+        stored, offsets, blocks = self._stored, self._offsets, self.points.blocks
         if stored is None:
             projected, _, search = self._search(factor, width, 0)
         else:
             projected = self.points.project(factor, dtype)
-        sums = np.zeros((len(blocks), 3))
+        sums = np.zeros((len(blocks), 4))
 
         def weighted_pairs(block: int) -> Iterator[tuple[PairList, Array]]:
             for pairs in search.stream(blocks[block]) if stored is None else [stored[block]]:
-                part, weights = self._weigh(pairs, projected, width)
+                distances = pairs.squared_distances(projected)
+                if stored and offsets:
+                    distances += offsets[block]
+                part, weights = self._weigh(pairs, distances, width)
                 sums[block] += part
                 yield pairs, weights
 
+        return projected, weighted_pairs, sums
+
+    def evaluate(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        _, weighted_pairs, sums = self._weighing(factor, width, dtype)
         gradient = self.points.scatter(weighted_pairs, dtype)
-        exact, smoothed, slopes = sums.sum(axis=0)
-        return HingeSums(exact, smoothed, slopes, gradient)
+        return HingeSums._make([*sums.sum(axis=0).tolist(), gradient])
+
+    def evaluate_thin(self, factor: Array, width: float, dtype: DTypeLike) -> HingeSums:
+        if self._stored is None:
+            whole = self.evaluate(factor, width, dtype)
+            return whole._replace(gradient=factor @ whole.gradient)
+        projected, weighted_pairs, sums = self._weighing(factor, width, dtype)
+
+        def forces_of(blocks: range) -> Array:
+            forces = np.zeros_like(projected)
+            for block in blocks:
+                for pairs, weights in weighted_pairs(block):
+                    pairs.add_forces(projected, weights, forces)
+            return forces
+
+        n_groups = min(len(sums), 4)
+        groups = [range(first, len(sums), n_groups) for first in range(n_groups)]
+        forces, *others = self.points.workers.map(forces_of, groups)
+        for other in others:
+            forces += other
+        gradient = self.points.weighted_sums(forces)[: len(factor)]
+        return HingeSums._make([*sums.sum(axis=0).tolist(), gradient])
 
     def by_margin(self, factor: Array) -> Callable[[float], float]:
         projected = self.points.project(factor)

@@ -10,7 +10,7 @@ import numpy as np
 
 from metriclearn._linalg import cholesky, psd_factor
 from metriclearn._typing import Array
-from metriclearn.objectives.hinge import Hinge, ListedHinge
+from metriclearn.objectives.hinge import Hinge, HingeSums, ListedHinge
 from metriclearn.objectives.penalties import LogDetPenalty
 
 
@@ -23,6 +23,7 @@ class MarginPoint:
     exact: float
     gradient: Array  # of the smoothed loss, with respect to M = LᵀL
     offset: float  # the margin times the sum of the multipliers
+    tangent: float  # the hinges' arguments times their multipliers
     smoothing_gap: float  # the part of the duality gap that only less smoothing can close
 
     @property
@@ -48,6 +49,7 @@ class LargeMargin:
     smoothing: float = 0.2
     dtype: type = np.float32
     lowest_known: float = np.inf
+    is_convex = True
 
     @cached_property
     def pull(self) -> Array:
@@ -80,7 +82,7 @@ class LargeMargin:
     def renewed(self, factor: Array, keep: bool) -> tuple[Self, float | None]:
         """Choose the working set at this factor, and also return :meth:`total` if it came free."""
         hinge = copy.copy(self.hinge)
-        hinge_sum = hinge.renew(factor, self.smoothing * hinge.margin, keep)
+        hinge_sum = hinge.renew(factor, self._width, keep)
         total = None if hinge_sum is None else self._value(factor, hinge_sum)
         lowest = min(self.lowest_known, total or np.inf)
         return replace(self, hinge=hinge, lowest_known=lowest), total
@@ -106,19 +108,37 @@ class LargeMargin:
         # A sample with no impostor at all says nothing about the scale.
         return np.sqrt(scale) * factor if scale > 1e-30 else factor
 
-    def evaluate(self, factor: Array) -> MarginPoint:
-        sums = self.hinge.evaluate(factor, self.smoothing * self.hinge.margin, self.dtype)
+    @property
+    def _width(self) -> float:
+        return self.smoothing * self.hinge.margin
+
+    def _point(self, factor: Array, sums: HingeSums, other_gradient: Array | float) -> MarginPoint:
         base, weight = self._value(factor, 0), self.largest_multiplier(self.lowest_known)
-        slope, offset = weight * sums.gradient, weight * self.hinge.margin * sums.slopes
-        tangent = offset + np.vdot(factor @ slope, factor)
         return MarginPoint(
             factor,
             value=base + weight * sums.smoothed,
             exact=base + self.push * sums.exact,
-            gradient=slope + np.diag(self.pull),
-            offset=offset,
-            smoothing_gap=float(self.push * sums.exact - tangent),
+            gradient=weight * sums.gradient + other_gradient,
+            offset=weight * self.hinge.margin * sums.slopes,
+            tangent=weight * sums.tangent,
+            smoothing_gap=self.push * sums.exact - weight * sums.tangent,
         )
+
+    def evaluate(self, factor: Array) -> MarginPoint:
+        sums = self.hinge.evaluate(factor, self._width, self.dtype)
+        return self._point(factor, sums, np.diag(self.pull))
+
+    def whole(self, factor: Array) -> Array:
+        """Return a factor of the matrix that this one stands for."""
+        return factor
+
+    def reviewed(self, factor: Array, enough: float) -> tuple["LargeMargin", Array, float]:
+        """Return the objective and the factor to go on with, and a bound computed in float64.
+
+        Neither changes if the bound is ``enough``.
+        """
+        point = self.refined(self.smoothing, np.float64).evaluate(factor)
+        return self, factor, self.dual_bound(point)
 
     def factor_gradient(self, point: MarginPoint) -> Array:
         return 2 * point.factor @ point.gradient + self.penalty.factor_gradient(point.factor)
@@ -133,7 +153,7 @@ class LargeMargin:
         to step. The gradient is nearly linear in M, so a blend of the steps cancels most of that.
         """
         last = points[-1]
-        if self.penalty.alpha or len(points) < 3 or len(last.factor) < len(last.gradient):
+        if self.penalty.alpha or len(points) < 3:
             return None
         gradients: Array = np.array([point.gradient for point in points], self.dtype)
         scaled = last.factor / np.linalg.norm(last.factor)
@@ -164,12 +184,8 @@ class LargeMargin:
 
         A hinge is at least its argument times any multiplier between 0 and ``push``, and the
         smoothed slopes are such multipliers. They stay valid when all shrink by one factor, which
-        makes the Lagrangian's minimum finite. Where L has too few rows no bound exists, and the
-        result is only a first-order estimate of the local minimum.
+        makes the Lagrangian's minimum finite.
         """
-        if len(point.factor) < len(point.gradient):
-            sensitivity = np.linalg.norm(self.factor_gradient(point)) * np.linalg.norm(point.factor)
-            return point.exact - point.smoothing_gap - float(sensitivity) / 2
         slope = point.gradient - np.diag(self.pull)
         # Cholesky's test costs a tenth of the eigenvalues.
         if within < 1 and cholesky(slope + (1 + 2 * within) * np.eye(len(slope))) is None:

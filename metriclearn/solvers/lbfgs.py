@@ -20,13 +20,20 @@ class LBFGS:
     """An L-BFGS optimiser of f(L), which keeps its memory when the objective is refined.
 
     Curvature along a row of L grows with that row's length. The preconditioner (L Lᵀ + cI)⁻¹
-    undoes this, so the rows that are dying out, on which the dual bound waits, converge too.
+    undoes this, so the rows that are dying out, on which the dual bound waits, converge too. The
+    ``damping`` is c over the rows' mean squared length.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: type = np.float64) -> None:
-        size = int(np.prod(shape))
+    def __init__(
+        self, shape: tuple[int, ...], dtype: type = np.float64, damping: float = 0.4
+    ) -> None:
+        self._dtype, self._damping = dtype, damping
+        self._start_afresh(shape)
+
+    def _start_afresh(self, shape: tuple[int, ...]) -> None:
+        self._shape, size = shape, int(np.prod(shape))
         capacity = int(np.clip(50_000 // size, 5, 50))
-        memory: Array = np.zeros((2, capacity, size), dtype)
+        memory: Array = np.zeros((2, capacity, size), self._dtype)
         self._moves, self._changes = memory
         self._products = np.zeros((capacity, capacity))
         self._slots: list[int] = []  # oldest first
@@ -41,7 +48,7 @@ class LBFGS:
     def _renew_preconditioner(self, factor: Array) -> None:
         gram = factor @ factor.T
         gram /= max(np.trace(gram) / len(gram), np.finfo(gram.dtype).tiny)
-        upper = cholesky(gram + 0.4 * np.eye(len(gram)))
+        upper = cholesky(gram + self._damping * np.eye(len(gram)))
         assert upper is not None
         self._preconditioner = cholesky_inverse(upper).astype(factor.dtype)
 
@@ -94,6 +101,8 @@ class LBFGS:
 
     def step(self, objective: FactorObjective, point: Any) -> Any | None:
         """Return a point of lower value, or None if rounding error hides every one."""
+        if point.factor.shape != self._shape:
+            self._start_afresh(point.factor.shape)
         if point is not self._point:
             self._point, self._gradient = point, objective.factor_gradient(point).ravel()
         if not self._gradient.any():

@@ -17,6 +17,12 @@ class WorkingSetObjective(Protocol):
 
     @property
     def smoothing(self) -> float: ...
+    @property
+    def is_convex(self) -> bool: ...
+    def whole(self, factor: Array) -> Array: ...
+    def reviewed(
+        self, factor: Array, enough: float
+    ) -> tuple["WorkingSetObjective", Array, float]: ...
     def refined(self, smoothing: float, dtype: type) -> Self: ...
     def renewed(self, factor: Array, keep: bool) -> tuple[Self, float | None]: ...
     def total(self, factor: Array) -> float: ...
@@ -28,10 +34,6 @@ class WorkingSetObjective(Protocol):
 def _is_as_good(known: float, point: Any, tol: float) -> bool:
     """Say whether a point gains too little on a known objective to repay searching it."""
     return bool(point.exact >= known * (1 - 0.1 * min(tol, 0.01)))
-
-
-def _proven_bound(objective: WorkingSetObjective, factor: Array) -> float:
-    return objective.dual_bound(objective.refined(objective.smoothing, np.float64).evaluate(factor))
 
 
 def _run_round(
@@ -64,7 +66,7 @@ def _run_round(
         is_settled = len(recent) > 1 and recent[-2].exact < (1 + 0.1 * aim) * point.exact
         blend = objective.blend(recent, (1 - 0.9 * aim) * value) if is_settled else None
         if blend is not None:
-            if relative_gap(value, bound := _proven_bound(objective, blend)) <= max(aim, tol):
+            if relative_gap(value, bound := objective.reviewed(blend, 0)[2]) <= max(aim, tol):
                 return point, n_taken, False, bound
             recent.clear()
     return point, n_taken, False, 0.0
@@ -89,14 +91,16 @@ def minimise_in_rounds(
     max_iter: int,
     history: History,
     is_warm: bool = False,
+    needs_proof: bool = True,
 ) -> Solution:
     """Alternate a search over every constraint with a few steps on those that it found.
 
     Any subset of the constraints gives a true lower bound, and a search gives the true objective.
     Steps run in float32 while that is enough. Both sides of the gap are computed in float64.
+    Without ``needs_proof``, a round that gains less than ``tol`` ends it, with estimated figures.
     """
-    is_convex = factor.shape[0] == factor.shape[1]
-    best, lowest, bound = factor, np.inf, 0.0
+    is_convex = objective.is_convex
+    best, lowest, bound = objective.whole(factor), np.inf, 0.0
     n_iter = n_stalls = 0
     needs_float64 = False
     # Large matrices are not blended, since each point holds three of them.
@@ -110,7 +114,7 @@ def minimise_in_rounds(
             objective, value = objective.renewed(factor, keep=n_rounds > 3)
         if value is not None:
             if value < lowest or not is_convex:
-                best, lowest = factor, value
+                best, lowest = objective.whole(factor), value
             gap = relative_gap(lowest, bound)
             history.record(n_iter, lowest, gap if is_convex else np.nan)
             if gap <= tol or is_last:
@@ -119,7 +123,7 @@ def minimise_in_rounds(
         if is_warm and n_rounds == 0:
             objective = _for_warm_start(objective, factor, tol)
         # Early working sets go stale within a few steps.
-        n_steps = min(max_iter - n_iter, round(3 * 1.65 ** min(n_rounds, 9)))
+        n_steps = min(max_iter - n_iter, round(3 * 1.65 ** min(n_rounds + 2 * is_warm, 9)))
         point, n_taken, stalled, blended = _run_round(
             objective, optimiser, factor, n_steps, tol, lowest, recent
         )
@@ -128,11 +132,19 @@ def minimise_in_rounds(
 
         rough_gap = relative_gap(point.exact, blended or objective.dual_bound(point))
         smoothing, limit = objective.smoothing, point.relative_smoothing_gap
+        is_level = value and point.exact >= (1 - tol) * value and (n_taken >= 8 or rough_gap <= tol)
+        if is_level and not needs_proof:
+            return Solution(objective.whole(factor), point.exact, rough_gap, True, n_iter)
         if blended:
             bound = max(bound, blended)
-        elif rough_gap <= 2 * tol or n_iter >= max_iter or stalled or needs_float64:
-            latest = _proven_bound(objective, factor)
+        elif (
+            (needs_proof and rough_gap <= 2 * tol) or n_iter >= max_iter or stalled or needs_float64
+        ):
+            reached = max(lowest, point.exact) if _is_as_good(lowest, point, tol) else point.exact
+            objective, factor, latest = objective.reviewed(factor, (1 - tol) * reached)
             bound = max(bound, latest) if is_convex else latest
+            if factor is not point.factor:
+                recent.clear()
         if is_convex and _is_as_good(lowest, point, tol) and relative_gap(lowest, bound) <= tol:
             history.record(n_iter, lowest, gap := relative_gap(lowest, bound))
             break

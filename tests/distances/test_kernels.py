@@ -47,7 +47,7 @@ def test_hinge_kernel_matches_a_literal_loop(seed, width):
     n_targets, n_impostors = rng.integers(4, size=12), rng.integers(20, size=12)
     starts = np.concatenate([[0], np.cumsum(n_targets + n_impostors)])
     distances = rng.uniform(0, 3, starts[-1])
-    expected, expected_weights = np.zeros(3), np.zeros(starts[-1])
+    expected, expected_weights = np.zeros(4), np.zeros(starts[-1])
     for row in range(12):
         for target in range(starts[row], starts[row] + n_targets[row]):
             for impostor in range(starts[row] + n_targets[row], starts[row + 1]):
@@ -56,7 +56,7 @@ def test_hinge_kernel_matches_a_literal_loop(seed, width):
                     smoothed, slope = (z + width / 2) ** 2 / (2 * width), z / width + 0.5
                 else:
                     smoothed, slope = max(z, 0), float(z > 0)
-                expected += max(z, 0), smoothed, slope
+                expected += max(z, 0), smoothed, slope, slope * z
                 expected_weights[target] += slope
                 expected_weights[impostor] -= slope
     weights = np.full(starts[-1], np.nan)

@@ -45,7 +45,7 @@ class InMemory:
         return len(pairs) - len(targets.partners)
 
     def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution:
-        return self._solver.solve(self._supervision, start, tol)
+        return self._solver.solve(self._supervision, start, tol, is_last)
 
     def from_features(self, components: Array) -> Array:
         return self._solver.from_features(components)

@@ -50,7 +50,11 @@ class LowRankSolver:
         return NearestTriplets(known.classes.of_each_row(), known.targets, margin, self.workers)
 
     def solve(
-        self, supervision: FromLabels | FromTriplets, start: Array | None, tol: float
+        self,
+        supervision: FromLabels | FromTriplets,
+        start: Array | None,
+        tol: float,
+        needs_proof: bool,
     ) -> Solution:
         assert start is not None
         settings, pairs = self.settings, supervision.targets.to_array()

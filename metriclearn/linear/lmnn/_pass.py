@@ -20,6 +20,12 @@ from metriclearn.objectives.hinge import Hinge, ListedHinge
 from metriclearn.objectives.impostor_hinge import ImpostorHinge
 from metriclearn.objectives.large_margin import LargeMargin
 from metriclearn.objectives.penalties import LogDetPenalty
+from metriclearn.objectives.thin_margin import (
+    FEWEST_DIMENSIONS,
+    FIRST_RANK,
+    GrowingMargin,
+    ThinMargin,
+)
 from metriclearn.solvers.cutting_planes import minimise_by_cuts
 from metriclearn.solvers.lbfgs import LBFGS
 from metriclearn.solvers.projected_gradient import ProjectedGradient
@@ -111,7 +117,9 @@ class PassSolver:
     def components(self, factor: Array) -> Array:
         return self.working.components(factor, self.settings.n_components)
 
-    def solve(self, supervision: Supervision, start: Array | None, tol: float) -> Solution:
+    def solve(
+        self, supervision: Supervision, start: Array | None, tol: float, needs_proof: bool = True
+    ) -> Solution:
         pairs = supervision.targets.to_array()
         if self.settings.solver == "cvxpy":
             check_size(len(pairs), self.working.n_dims)
@@ -141,7 +149,7 @@ class PassSolver:
             size = np.sqrt(self.settings.margin * len(pairs))
             first = None if start is None else start @ whitening.inverse
             if isinstance(hinge, ImpostorHinge):
-                if (step := _sampling_step(hinge)) > 1:
+                if (step := _sampling_step(hinge)) > 1 or first is not None:
                     hinge.expect_few_changes()
                 if step > 1 and first is None:
                     # A sample of the anchors takes the long first steps at a fraction of the cost.
@@ -153,10 +161,14 @@ class PassSolver:
                     sampled = LargeMargin(
                         hinge.on_every(step), step * self.settings.push_weight, penalty
                     )
-                    first = rough._minimise(sampled, whitening, covariance, None, size, 0.1).factor
+                    first = rough._minimise(
+                        sampled, whitening, covariance, None, size, 0.1, False
+                    ).factor
                 hinge = self.backend(hinge, whitening.basis)
             objective = LargeMargin(hinge, self.settings.push_weight, penalty)
-            solution = self._minimise(objective, whitening, covariance, first, size, tol)
+            solution = self._minimise(
+                objective, whitening, covariance, first, size, tol, needs_proof
+            )
         self.history.end_pass(solution.n_iter)
 
         factor = solution.factor @ whitening.basis.T
@@ -194,17 +206,33 @@ class PassSolver:
         start: Array | None,
         size: float,
         tol: float,
+        needs_proof: bool,
     ) -> Solution:
         n_dims = len(covariance)
         rank = min(self.settings.n_components, n_dims)
-        on_factor = self.settings.solver in ("auto", "lbfgs")
-        first = _starting_factor(start, covariance, rank if on_factor else n_dims, size)
-        if start is None:
-            first = objective.best_multiple(first)
         limits = tol, self.settings.max_iter, self.history
-        if on_factor:
-            optimiser = LBFGS(first.shape)
-            return minimise_in_rounds(objective, optimiser, first, *limits, start is not None)
+        terms = objective.push, objective.penalty
+        thin = ThinMargin(objective.hinge, *terms)
+
+        def starting_factor(n_rows: int) -> Array:
+            factor = _starting_factor(start, covariance, n_rows, size)
+            return objective.best_multiple(factor) if start is None else factor
+
+        if self.settings.solver in ("auto", "lbfgs"):
+            alpha, damping = self.settings.alpha, 0.4
+            if rank == n_dims >= FEWEST_DIMENSIONS and isinstance(objective.hinge, ImpostorHinge):
+                growing = GrowingMargin(objective.hinge, *terms)
+                damping = 0.4 if alpha else 0.1  # without a prior, many rows must die out
+                if start is None or not start.any():
+                    first = starting_factor(FIRST_RANK)
+                    objective = growing.with_bulk(alpha * np.eye(n_dims))
+                else:
+                    objective, first = growing.starting_at(start)
+            else:
+                first, objective = starting_factor(rank), objective if rank == n_dims else thin
+            optimiser, is_warm = LBFGS(first.shape, damping=damping), start is not None
+            return minimise_in_rounds(objective, optimiser, first, *limits, is_warm, needs_proof)
+        first = starting_factor(n_dims)
         if self.settings.solver == "cvxpy":
             solve = partial(self._solve_conic, whitening.basis)
             solution = minimise_by_cuts(objective, solve, first, *limits)
@@ -215,7 +243,7 @@ class PassSolver:
         # A limit on the rank is not convex, so only L-BFGS can finish the job.
         self.history.skip(solution.n_iter)
         first = _starting_factor(solution.factor, covariance, rank, size)
-        return minimise_in_rounds(objective, LBFGS(first.shape), first, *limits)
+        return minimise_in_rounds(thin, LBFGS(first.shape), first, *limits)
 
     def _solve_conic(self, basis: Array, triplets: Array, costs: Array) -> tuple[Array, Array]:
         check_size(len(triplets), basis.shape[1])

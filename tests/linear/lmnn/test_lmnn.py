@@ -11,7 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 from metriclearn import LMNN
 from metriclearn.constraints import triplets_from_labels
 from metriclearn.distances import nearest_neighbors
-from metriclearn.objectives import impostor_hinge
+from metriclearn.linear.lmnn import _pass
+from metriclearn.objectives import impostor_hinge, thin_margin
 from tests.oracles import LargeMarginProblem, all_triplets, target_pairs
 from tests.support import (
     assert_same_metric,
@@ -73,6 +74,32 @@ def test_weighted_triplets_reach_the_optimum(solver, alpha):
     problem = LargeMarginProblem(X, y, alpha=alpha, triplets=triplets, weights=weights)
     model = one_pass(alpha, solver=solver, tol=1e-4).fit_triplets(X, triplets, weights)
     assert_certified(model, problem, problem.optimum())
+
+
+@settings(max_examples=8)
+@given(seeds, st.sampled_from([0, 0.1, 5]), st.sampled_from([0, 1, 30]), st.booleans())
+def test_a_growing_factor_proves_a_true_bound_for_the_full_problem(seed, alpha, apart, is_warm):
+    X, y = small_problem(seed, n_rows=24, n_features=8, apart=apart)
+    problem, model = LargeMarginProblem(X, y, k=2, alpha=alpha), one_pass(alpha, n_neighbors=2)
+    optimum = one_pass(alpha, n_neighbors=2, tol=1e-6).fit(X, y).objective_
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_pass, "FEWEST_DIMENSIONS", 2)
+        for module in (_pass, thin_margin):
+            patch.setattr(module, "FIRST_RANK", 1)
+        if is_warm:
+            model.set_params(warm_start=True).fit(X[::-1] ** 2, y)
+        assert_certified(model.fit(X, y), problem, optimum)
+
+
+@pytest.mark.parametrize("alpha", [0, 10])
+def test_wide_rows_give_the_optimum_of_the_full_factor(monkeypatch, alpha):
+    X, y = small_problem(0, n_rows=300, n_features=160, n_classes=5, apart=0.2)
+    thin = one_pass(alpha).fit(X, y)
+    monkeypatch.setattr(_pass, "FEWEST_DIMENSIONS", 161)
+    full = one_pass(alpha).fit(X, y)
+    assert full.objective_ * (1 - full.duality_gap_) <= thin.objective_
+    assert thin.objective_ * (1 - thin.duality_gap_) <= full.objective_
+    assert thin.objective_ * (1 - thin.tol) <= full.objective_
 
 
 def test_listing_every_triplet_is_the_problem_that_fit_solves():
