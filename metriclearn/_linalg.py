@@ -1,5 +1,7 @@
 """Small dense factorisations, and row operations that suit both dense and sparse samples."""
 
+import hashlib
+
 import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
@@ -56,6 +58,16 @@ def content_keys(rows: Samples) -> Array:
         return rows @ direction
     # BLAS would round a row's sum differently in different positions.
     return np.einsum("ij,j->i", rows, direction)
+
+
+def stable_keys(samples: Array | list[str]) -> Array:
+    """Hash each string or embedding to a number that is the same on every machine."""
+    contents = (
+        each.encode(errors="surrogatepass") if isinstance(each, str) else each.astype("<f4").data
+        for each in samples
+    )
+    digests = (hashlib.blake2b(content, digest_size=8).digest() for content in contents)
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def principal_axes(symmetric: Array) -> tuple[Array, Array]:

@@ -23,6 +23,7 @@ from metriclearn.kernel_machine._ridge import (
 )
 from metriclearn.kernel_machine._targets import (
     class_targets as class_targets,
+    holds_classes as holds_classes,
     number_targets as number_targets,
     read_classes as read_classes,
     read_numbers as read_numbers,

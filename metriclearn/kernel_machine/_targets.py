@@ -16,6 +16,19 @@ from metriclearn.kernel_machine._ridge import Targets
 MOST_TARGET_ENTRIES = 2**28
 
 
+def holds_classes(y: ArrayLike | None) -> bool:
+    """Tell classes from numbers. Whole numbers are classes if they are few, or look like codes."""
+    values = np.asarray(unwrap(y))
+    if values.dtype == object and all(isinstance(value, int | float) for value in values.flat):
+        values = values.astype(float)
+    if values.dtype.kind not in "iuf":
+        return True
+    distinct, counts = np.unique(values, return_counts=True)
+    if (distinct != np.floor(distinct)).any():
+        return False
+    return len(distinct) <= 10 or (counts.min() > 1 and (np.diff(distinct) == 1).all())
+
+
 def read_numbers(y: ArrayLike | None, n_rows: int) -> Array:
     """Return a finite float array with a row for each row of X, in one or two dimensions."""
     if y is None:

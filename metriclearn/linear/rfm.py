@@ -16,7 +16,6 @@ from metriclearn._validation import (
     check_option,
     make_generator,
     unchanged_on_error,
-    unwrap,
 )
 from metriclearn.base import LinearLearner, estimator_parameters
 from metriclearn.kernel_machine import (
@@ -24,6 +23,7 @@ from metriclearn.kernel_machine import (
     MetricTrainer,
     Targets,
     class_targets,
+    holds_classes,
     number_targets,
     read_classes,
     read_numbers,
@@ -33,18 +33,6 @@ from metriclearn.linear._working_basis import MOST_DIMENSIONS, WorkingBasis
 
 # Batches are drawn from a dense sample of the rows that holds at most this many numbers.
 MOST_SAMPLE_ENTRIES = 2**25
-
-
-def _holds_classes(y: ArrayLike | None) -> bool:
-    values = np.asarray(unwrap(y))
-    if values.dtype == object and all(isinstance(value, int | float) for value in values.flat):
-        values = values.astype(float)
-    if values.dtype.kind not in "iuf":
-        return True
-    distinct, counts = np.unique(values, return_counts=True)
-    if (distinct != np.floor(distinct)).any():
-        return False
-    return len(distinct) <= 10 or (counts.min() > 1 and (np.diff(distinct) == 1).all())
 
 
 @estimator_parameters
@@ -187,7 +175,7 @@ class RFM(LinearLearner):
         check_count("n_steps", self.n_steps, allow_none=True)
 
     def _read_targets(self, y: ArrayLike | None, n_rows: int) -> Targets:
-        if self.target_type == "classes" or (self.target_type == "auto" and _holds_classes(y)):
+        if self.target_type == "classes" or (self.target_type == "auto" and holds_classes(y)):
             classes, codes = read_classes(y, n_rows)
             return class_targets(codes, np.array(list(map(len, classes))), np.ones(n_rows))
         numbers = read_numbers(y, n_rows).reshape(n_rows, -1)

@@ -22,7 +22,7 @@ _OWN = {
     "metriclearn.retrieval": ["RetrievalAdapter"],
     "metriclearn.tables": [
         *("MetricClassifier", "MetricRegressor", "TableEncoder"),
-        *("CategoryCode", "NumberCode", "Spelling", "TableFormat"),
+        *("CategoryCode", "NumberCode", "Spelling", "TableFormat", "TextCode"),
         *("NeighborVote", "Reach", "Timeline", "Trend"),
         *("ConformalErrors", "ConformalRatios", "ErrorSizes", "LaterErrors", "StrangerErrors"),
         *("Probabilities", "RareVotes", "SoftmaxCalibration"),

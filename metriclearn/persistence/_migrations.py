@@ -70,6 +70,7 @@ ADDED_IN_3: dict[str, Fields] = {
         "target_range_": lambda saved: np.tile([-np.inf, np.inf], (saved["n_outputs_"], 1)),
     },
     "Pretrained": {"strings": "auto"},
+    "TableEncoder": {"n_topics": 32, "text_encoder": None, "text_encoder_": None},
     "RetrievalAdapter": {"new_document_tolerance": None, "exclude_self": False, "_keys": None},
 }
 

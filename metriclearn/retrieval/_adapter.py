@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from metriclearn._linalg import stable_keys
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_count,
@@ -43,7 +44,6 @@ from metriclearn.retrieval._one_table import (
     is_one_table,
     leave_out,
     own_rows,
-    row_keys,
     without_copies,
 )
 from metriclearn.retrieval._selection import (
@@ -317,7 +317,7 @@ class RetrievalAdapter(BaseEstimator):
             excludes = not pairs_itself and is_one_table(asked, corpus)
         self._keys, own = None, np.full(len(asked), -1)
         if excludes:
-            self._keys, keys = row_keys(corpus), row_keys(asked)
+            self._keys, keys = stable_keys(corpus), stable_keys(asked)
             matches, own = without_copies(matches, keys, self._keys), own_rows(keys, self._keys)
         rows, matches = merge_queries(originals_of(asked), matches)
         return rows, own[rows], matches
@@ -461,7 +461,7 @@ class RetrievalAdapter(BaseEstimator):
         asked, size = project(embeddings, self.query_components_), len(self.documents_)
         own = np.full(len(asked), -1)
         if self._keys is not None:
-            own = own_rows(row_keys(texts or embeddings), self._keys)
+            own = own_rows(stable_keys(texts or embeddings), self._keys)
         return highest_scores(
             lambda block: leave_out(self._scores(asked[block], texts[block]), own[block]),
             *(len(asked), size, min(k, size - self.exclude_self_)),

@@ -1,23 +1,11 @@
 """Search within one table, where a row must not find itself."""
 
-import hashlib
-
 import numpy as np
 from scipy import sparse
 
 from metriclearn._typing import Array
 from metriclearn.metrics import queries_of
 from metriclearn.retrieval._folds import keep_matches
-
-
-def row_keys(samples: Array | list[str]) -> Array:
-    """Hash each string or embedding to a number that is the same on every machine."""
-    contents = (
-        each.encode(errors="surrogatepass") if isinstance(each, str) else each.astype("<f4").data
-        for each in samples
-    )
-    digests = (hashlib.blake2b(content, digest_size=8).digest() for content in contents)
-    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def is_one_table(queries: Array | list[str], documents: Array | list[str]) -> bool:

@@ -24,6 +24,7 @@ from metriclearn.tables._reading import TableFormat as TableFormat, find_spellin
 from metriclearn.tables._regressor import MetricRegressor
 from metriclearn.tables._softmax import SoftmaxCalibration as SoftmaxCalibration
 from metriclearn.tables._spelling import Spelling as Spelling
+from metriclearn.tables._text_coding import TextCode as TextCode
 from metriclearn.tables._time import Timeline as Timeline
 
 __all__ = ["Explanation", "MetricClassifier", "MetricRegressor", "TableEncoder", "load_penguins"]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -160,7 +160,7 @@ class MetricPredictor(MetricLearner):
             outputs, weights = self._read_y(y, weights)
             self.n_outputs_ = outputs.shape[1]
             codes, group_columns = find_groups(groups, frame, weights)
-            self._rows, locations = self._fit_encoder(X, weights, codes, group_columns)
+            self._rows, locations = self._fit_encoder(X, outputs, weights, codes, group_columns)
             self._cells = plain_cells(frame, self.encoder_.kinds_)
             self._timeline = Timeline.find(self.time, self.encoder_, locations[weights > 0])
             self.time_ = self._timeline and list(self.encoder_.kinds_)[self._timeline.place]
@@ -225,7 +225,12 @@ class MetricPredictor(MetricLearner):
         return super().set_params(**nested)
 
     def _fit_encoder(
-        self, X: SamplesLike, weights: Array, groups: Array | None, group_columns: list[str]
+        self,
+        X: SamplesLike,
+        y: Array,
+        weights: Array,
+        groups: Array | None,
+        group_columns: list[str],
     ) -> tuple[Array, Array]:
         self.encoder_ = clone(self.encoder or self._default_encoder())
         if group_columns:
@@ -236,7 +241,7 @@ class MetricPredictor(MetricLearner):
                 f"X has {self.n_features_in_:,} columns, past the limit of {MOST_COLUMNS:,} "
                 "features. Drop columns, or reduce them first with PCA."
             )
-        self.encoder_._fit(X, weights, groups)
+        self.encoder_._fit(X, weights, groups, lambda: (y, is_classifier(self)))
         n_features = len(self.encoder_.source_columns_)
         if max(len(weights), 8 * n_features) * n_features > MOST_ENCODED_ENTRIES:
             raise ValueError(

@@ -14,7 +14,7 @@ from metriclearn._validation import check_option, unwrap
 from metriclearn.tables import _frames
 from metriclearn.tables._spelling import Spelling, guess_from_text, learn_column
 
-KINDS = ("number", "date", "category", "ignored")
+KINDS = ("number", "date", "category", "text", "ignored")
 
 
 @dataclass(frozen=True)

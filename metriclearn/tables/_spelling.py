@@ -16,6 +16,12 @@ from metriclearn.tables._cells import clean, distinct_cells, for_rows, match_lev
 IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])id$|^index$|^unnamed: \d+$)|[a-z]I[dD]$")
 # So few numbers among other texts are labels, as in 1, 2, 3 and "4+".
 MOST_NUMERIC_LABELS = 10
+# A column of words with more levels than this is text.
+MOST_PLAIN_LEVELS = 40
+# A word of four letters with no digit at its side, two words, or two letters beyond the alphabets.
+WORDS = re.compile(
+    r"(?<![^\W_])(?![a-f]{4}-)[^\W\d_]{4,}(?![^\W_])|[^\W\d_]{2}\W* \W*[^\W_]|[\u0900-\ud7ff]{2}"
+)
 BOOLEANS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], "true"),
     **dict.fromkeys(["false", "f", "no", "n", "0"], "false"),
@@ -105,7 +111,8 @@ class Spelling:
             values = _numbers.parse(cells, name, self.decimal, self.unit, self.has_magnitudes)
             values = values[places]
             values[is_number] = column[is_number].to_numpy(np.float64)
-        is_filled = np.array([bool(clean(cell)) for cell in cells])
+        # An export may write a gap as the unit alone, or as "null km".
+        is_filled = np.array([bool(clean(clean(cell).removesuffix(self.unit))) for cell in cells])
         return values, offsets, np.isnan(values) & is_filled[places]
 
     def _on_local_clock(self, column: Any, name: str, values: Array, offsets: Array) -> Array:
@@ -192,6 +199,15 @@ def _are_labels(column: Any, values: Array, is_stray: Array) -> bool:
     return is_few or any(re.fullmatch(r"0\d+", cell) for cell in cells)
 
 
+def _is_text(distinct: list[str], n_rows: int, name: str) -> bool:
+    """Tell whether a column's values are many, and made of words and not of codes."""
+    are_many = len(distinct) > np.clip(0.9 * n_rows, 2, MOST_PLAIN_LEVELS)
+    if not are_many or IDENTIFIER_NAME.search(name.strip()):
+        return False
+    sample = distinct[:: 1 + len(distinct) // 1000]
+    return 2 * sum(bool(WORDS.search(text)) for text in sample) > len(sample)
+
+
 def _learn_strings(column: Any, name: str, kind: str) -> tuple[Spelling, Array]:
     cells, places = distinct_cells(column)
     if (
@@ -213,7 +229,11 @@ def _learn_strings(column: Any, name: str, kind: str) -> tuple[Spelling, Array]:
     else:
         spelling = Spelling("category", levels=filled, is_verbatim=is_verbatim)
         texts = cells if is_verbatim else texts
-    if not kind and len(set(texts)) > 0.9 * len(column):
+    if not kind and not is_verbatim:
+        kind = "text" if _is_text(filled, len(column), name) else ""
+    if kind == "text":
+        spelling, texts = Spelling("text"), list(map(clean, cells))
+    elif not kind and len(set(texts)) > 0.9 * len(column):
         spelling = Spelling("identifier")
     return spelling, for_rows(texts, places)
 

@@ -103,7 +103,7 @@ def test_kinds_names_and_sources():
     )
     encoder = TableEncoder(kinds={"postcode": "category", "secret": "ignored"}).fit(table)
     assert " ".join(encoder.kinds_.values()) == (
-        "number category boolean date identifier number identifier constant constant category "
+        "number category boolean date identifier number text constant constant category "
         "number date category ignored"
     )
     names = encoder.get_feature_names_out()
