@@ -16,6 +16,7 @@ FRAME = pd.DataFrame(X, columns=list("abcd"))
 IMAGES = np.sin(np.arange(24 * 64).reshape(24, 8, 8) ** 2) + np.eye(8)[Y][:, None]
 TEXTS = [f"{['card', 'pin', 'ключ'][label]} {row}" for row, label in enumerate(Y)]
 RECORDS = FRAME.round(2).assign(text=TEXTS)
+FORMULAE = [f"x {'+-*'[label]} f({row % 5}, y, z)" for row, label in enumerate(Y)]
 INDICES = np.column_stack(np.triu_indices(24, 1))
 SAME = np.equal(*Y[INDICES.T])
 TINY = {"width": 4, "n_components": 4, "max_epochs": 2, "random_state": 0}
@@ -67,6 +68,7 @@ MODELS = {
     "flat": (lambda: ml.Siamese("linear", **TINY).fit(IMAGES, Y), IMAGES),
     "text": (lambda: ml.Siamese(**TINY).fit(TEXTS, Y), TEXTS),
     "sequence": (lambda: ml.Siamese("sequence", **TINY).fit(TEXTS, Y), TEXTS),
+    "tree": (lambda: ml.Siamese("tree", **TINY).fit(FORMULAE, Y), FORMULAE),
     "towers": (lambda: ml.CrossDomainSiamese(shared=True, **TINY).fit(X, X * 2, Y), X),
 }
 SINCE_FORMAT_2 = [
@@ -78,6 +80,7 @@ SINCE_FORMAT_2 = [
     "RFM",
     "table",
     "table_vote",
+    "tree",
 ]
 
 

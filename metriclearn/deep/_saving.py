@@ -32,6 +32,7 @@ from metriclearn.deep._readers.signals import SignalReader
 from metriclearn.deep._readers.summary import InputSummary
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
+from metriclearn.deep._readers.trees import TreeReader
 from metriclearn.deep._sentence_models import PROBE as PROBE_TEXTS, SentenceModel
 from metriclearn.deep._towers import Tower, TowerConfig, build_encoder
 from metriclearn.deep.augmentation import Augmentation
@@ -44,6 +45,7 @@ _READERS: dict[str, Any] = {
     "signals": SignalReader,
     "text": TextReader,
     "sequence": SequenceReader,
+    "tree": TreeReader,
     "tokenizer": TokenizingReader,
     "image_processor": ProcessingReader,
 }

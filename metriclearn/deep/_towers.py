@@ -26,15 +26,30 @@ from metriclearn.deep._readers.signals import SignalReader, looks_like_signals
 from metriclearn.deep._readers.summary import EightBitImages, InputSummary, holds_floats
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
 from metriclearn.deep._readers.text import TextReader
-from metriclearn.deep.networks import CNN, MLP, Encoder, SequenceNetwork, SignalNetwork, TextNetwork
+from metriclearn.deep._readers.trees import TreeReader
+from metriclearn.deep.networks import (
+    CNN,
+    MLP,
+    Encoder,
+    SequenceNetwork,
+    SignalNetwork,
+    TextNetwork,
+    TreeNetwork,
+)
 from metriclearn.deep.pretrained import Pretrained, load_backbone
 
-NETWORKS = ("auto", "mlp", "linear", "cnn", "signal", "text", "sequence")
-_FOR_KIND = {"table": "mlp", "images": "cnn", "text": "text", "sequence": "sequence"}
+NETWORKS = ("auto", "mlp", "linear", "cnn", "signal", "text", "sequence", "tree")
+_FOR_KIND = {"table": "mlp", "images": "cnn"}  # the other kinds are named as their networks
 N_COMPONENTS = 128
 # As a requested n_components, this keeps a module's width, within N_COMPONENTS and MOST_KEPT.
 BOUNDED_WIDTH, MOST_KEPT = -1, 2048
-_CLASSES = {"cnn": CNN, "signal": SignalNetwork, "text": TextNetwork, "sequence": SequenceNetwork}
+_CLASSES = {
+    "cnn": CNN,
+    "signal": SignalNetwork,
+    "text": TextNetwork,
+    "sequence": SequenceNetwork,
+    "tree": TreeNetwork,
+}
 
 
 class ImageOptions(NamedTuple):
@@ -124,7 +139,7 @@ def _summarise(reader: Reader, samples: Any) -> InputSummary:
         return InputSummary.of(samples, "images", is_numeric=True)
     if isinstance(reader, SignalReader):
         return InputSummary.of(samples, "signals", is_numeric=True)
-    kind = kind_of(samples)
+    kind = "tree" if isinstance(reader, TreeReader) else kind_of(samples)
     if isinstance(reader, SequenceReader) and kind == "table" and not holds_floats(samples):
         kind = "sequence"
     is_numeric = isinstance(reader, TableReader) or getattr(reader, "dtype", "") == "float32"
@@ -160,6 +175,8 @@ def build_encoder(config: TowerConfig, reader: Any, body: nn.Module | None = Non
         body = TextNetwork(reader.n_terms, n_components, **sizes)
     elif kind == "sequence":
         body = SequenceNetwork(len(reader.tokens) + 2, reader.n_positions, n_components, **sizes)
+    elif kind == "tree":
+        body = TreeNetwork(reader.n_symbols, n_components, **sizes)
     elif isinstance(reader, TableReader):
         body = MLP(len(reader.means), n_components, **sizes)
     elif config.frozen:
@@ -209,10 +226,12 @@ def _choose_network(network: str, samples: Any, size: tuple[int, int] | None) ->
         return network
     if (kind := kind_to_fit(samples)) == "images" and not size and looks_like_signals(samples):
         return "signal"
-    return _FOR_KIND[kind]
+    return _FOR_KIND.get(kind, kind)
 
 
 def _read_for_built_in(kind: str, samples: Any, size: tuple[int, int] | None) -> Reader:
+    if kind == "tree":
+        return TreeReader.fit(samples)
     if kind == "text":
         return TextReader.fit(samples)
     if kind == "sequence":
@@ -247,6 +266,8 @@ def build_tower(
     """
     reader: Reader
     body: nn.Module | None = None
+    if network not in ("auto", "tree") and kind_of(samples) == "tree":
+        raise ValueError("X holds nested tuples or syntax trees, which need network='tree'.")
     if isinstance(network, Pretrained):
         kind, (reader, body) = "pretrained", load_backbone(network, samples)
     elif isinstance(network, nn.Module):

@@ -167,7 +167,7 @@ class CrossDomainSiamese(BaseSiamese):
         else:
             self.shared_ = bool(self.shared)
         images = self._image_options()
-        if self.shared_ and kind in ("text", "sequence"):
+        if self.shared_ and kind in ("text", "sequence", "tree"):
             tower, _ = build_tower(self.network, [*first, *second], requested, images)
             return [(tower, tower.reader.open(samples)) for samples in domains]
         built = build_tower(self.network, first, requested, images)

@@ -18,6 +18,7 @@ from metriclearn.deep._readers.images import ImageReader
 from metriclearn.deep._readers.sequences import SequenceReader
 from metriclearn.deep._readers.signals import SignalReader
 from metriclearn.deep._readers.tables import PassthroughReader, TableReader
+from metriclearn.deep._readers.trees import TreeReader
 from metriclearn.deep._sentence_models import SentenceModel
 from metriclearn.deep._towers import Tower
 
@@ -146,6 +147,10 @@ def export_tower(tower: Tower, shape: tuple[int, ...] | None, opset: int) -> Exp
                     m for m in encoder.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
                 ]
                 samples = (_levels(shape) * min(m.num_embeddings for m in tables)).astype(np.int64)
+        case TreeReader():
+            raise TypeError(
+                "The 'tree' network has no ONNX form, because each tree sets its graph."
+            )
         case _:
             raise TypeError(
                 "This network has no ONNX form, because Python code splits its strings. For text, "

@@ -38,16 +38,17 @@ from metriclearn.validation import read_groups
 class Siamese(BaseSiamese):
     """A Siamese network learns an embedding in which similar samples lie near each other.
 
-    Samples are rows of numbers, images (arrays, files, PIL images or a folder), signals, strings
-    or lists of tokens, or a torch Dataset of any of those. Embeddings are float32. See
+    Samples are rows of numbers, images (arrays, files, PIL images or a folder), signals, strings,
+    lists of tokens or trees, or a torch Dataset of any of those. Embeddings are float32. See
     :doc:`/siamese`, and :doc:`/training` for the rule behind each "auto" and None.
 
     Parameters
     ----------
     network : str, Pretrained or torch.nn.Module, default="auto"
         The network to train. "auto" takes "mlp" for tables, "cnn" for images, "signal" for time
-        series, "text" for strings and "sequence" for lists of tokens. "linear" is one layer. A
-        module is copied, and never trained in place.
+        series, "text" for strings, "sequence" for lists of tokens, and "tree" for nested tuples
+        and ``ast`` nodes. "tree" also reads strings of Python. "linear" is one layer. A module is
+        copied, and never trained in place.
     n_components : int, "auto" or None, default="auto"
         The length of an embedding. A module with another output width gets a linear layer, and
         None keeps its width. "auto" is 128, but a head on a frozen network that stops early keeps
@@ -226,7 +227,7 @@ class Siamese(BaseSiamese):
         self.__dict__.pop("n_features_in_", None)
         self.__dict__.pop("feature_names_in_", None)
         is_table = kind_of(samples) == "table" and not isinstance(samples, DatasetField)
-        if is_table and self.network not in ("sequence", "signal"):
+        if is_table and self.network not in ("sequence", "signal", "tree"):
             validate_data(self, check_complete(samples), accept_sparse="csr")
         return samples
 

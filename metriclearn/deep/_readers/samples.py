@@ -1,5 +1,6 @@
 """This module recognises the containers that hold samples, and the kind of sample inside."""
 
+import ast
 import os
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ def _first_sample(samples: Any) -> Any:
     typed = (
         sample
         for sample in islice(samples, 10_000)
-        if isinstance(sample, Sized | PathLike | Image.Image)
+        if isinstance(sample, Sized | PathLike | Image.Image | ast.AST)
     )
     return next(typed, None)
 
@@ -82,7 +83,7 @@ def as_samples(X: SamplesLike, may_be_folder: bool = True) -> Any:
     """Return a table, an array or a sequence of samples. Nothing large is copied."""
     if may_be_folder and _is_folder(X):
         return list_images(X)[0]
-    if isinstance(X, str | bytes | PathLike | Image.Image):
+    if isinstance(X, str | bytes | PathLike | Image.Image | ast.AST):
         raise ValueError(
             "X is a single sample, and not a folder. Pass a list of samples, even of only one."
         )
@@ -99,7 +100,8 @@ def as_samples(X: SamplesLike, may_be_folder: bool = True) -> Any:
         raise ValueError(f"X must be a list or an array of samples, but its shape is {shape}.")
     if shape[1:] == (1,) and not sparse.issparse(X):
         column = np.asarray(X)[:, 0]
-        return column if isinstance(_first_sample(column), str | PathLike) else X
+        kinds = str | PathLike | tuple | list | ast.AST
+        return column if isinstance(_first_sample(column), kinds) else X
     return X
 
 
@@ -107,11 +109,33 @@ def count(samples: Any) -> int:
     return samples.shape[0] if hasattr(samples, "shape") else len(samples)
 
 
+def _starts_with_a_string(sample: Any) -> bool:
+    for _ in range(100):  # a list may hold itself
+        if isinstance(sample, list | tuple) and sample:
+            sample = sample[0]
+        else:
+            break
+    return isinstance(sample, str)
+
+
+def _holds_trees(samples: Any, first: Any) -> bool:
+    """Some trees are a single symbol or have one level, so the first sample need not show it."""
+    if not _starts_with_a_string(first):
+        return isinstance(first, ast.AST)
+    return any(
+        isinstance(sample, ast.AST)
+        or (isinstance(sample, list | tuple) and any(isinstance(p, list | tuple) for p in sample))
+        for sample in islice(samples, 20 if isinstance(samples, DatasetField) else 1000)
+    )
+
+
 def kind_of(samples: Any) -> str:
-    """Return "table", "images", "text" or "sequence", by types alone. All strings are text."""
+    """Return "table", "images", "text", "sequence" or "tree", by types. All strings are text."""
     if sparse.issparse(samples) or hasattr(samples, "columns"):
         return "table"
     first = _first_sample(samples)
+    if _holds_trees(samples, first):
+        return "tree"
     if isinstance(first, str):
         return "text"
     if isinstance(first, PathLike | Image.Image) or np.ndim(first) >= 2:

@@ -21,6 +21,7 @@ _NAMES = {
     "signals": "signals",
     "text": "strings",
     "sequence": "lists of tokens",
+    "tree": "trees",
 }
 
 
@@ -77,8 +78,14 @@ class InputSummary:
             return  # their reader checks the shape
         if (self.kind, found) == ("images", "text"):
             return  # paths
-        if self.kind == "sequence" and found != "images" and not holds_floats(samples):
+        if (
+            self.kind == "sequence"
+            and found not in ("images", "tree")
+            and not holds_floats(samples)
+        ):
             return  # tokens come in many containers, which their reader checks
+        if self.kind == "tree" and found != "images" and not holds_floats(samples):
+            return  # a tree may be a string, a number or a flat tuple
         if (self.kind, found) == ("text", "sequence") and all(len(t) == 1 for t in samples[0]):
             return  # a string, spelled out
         if found != self.kind:

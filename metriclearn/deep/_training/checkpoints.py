@@ -21,6 +21,8 @@ from metriclearn._images import decode, has_high_depth
 from metriclearn._linalg import BLOCK_ENTRIES
 from metriclearn._threads import row_blocks
 from metriclearn.deep._model_files import outputs_agree
+from metriclearn.deep._readers.samples import kind_of
+from metriclearn.deep._readers.syntax import read_trees
 from metriclearn.deep._training.supervision import LabelSupervision
 from metriclearn.deep._training.trainer import Trainer, TrainingState
 from metriclearn.deep._training.validation import BestEpoch
@@ -48,6 +50,11 @@ def _contents(value: Any, reads_files: bool = False) -> Iterator[bytes]:
     else:
         items = list(map(str, array)) if np.ndim(value) == 0 else list(array)
         yield from _contents(items, reads_files)
+
+
+def comparable(samples: Any) -> Any:
+    """Write trees as strings, since an ``ast`` node has no contents to hash and a tuple is deep."""
+    return list(map(repr, read_trees(samples))) if kind_of(samples) == "tree" else samples
 
 
 def digest_of(data: list[Any], reads_files: bool) -> str:

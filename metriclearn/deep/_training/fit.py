@@ -20,7 +20,12 @@ from metriclearn.deep._loading import cached
 from metriclearn.deep._readers.samples import BatchLoader, evenly_spaced_rows
 from metriclearn.deep._towers import Tower, decodes_files
 from metriclearn.deep._training.augmenting import Augmenter
-from metriclearn.deep._training.checkpoints import Checkpointer, digest_of, read_checkpoint
+from metriclearn.deep._training.checkpoints import (
+    Checkpointer,
+    comparable,
+    digest_of,
+    read_checkpoint,
+)
 from metriclearn.deep._training.collapse import warn_if_collapsed
 from metriclearn.deep._training.multi_tower import concatenate_loaders
 from metriclearn.deep._training.plan import Constrained, Continuation, Plan, set_input_noise
@@ -157,7 +162,9 @@ class Fit:
     def _checkpointer(self, opened: Opened, supervision: Supervision) -> Checkpointer:
         """Describe the fit while its towers are on the CPU, where no GPU's rounding enters."""
         plan, probes = self._plan, []
-        data: list[Any] = [*plan.data.domains, *(plan.validation or ())[:3]]
+        data: list[Any] = list(map(comparable, plan.data.domains))
+        if plan.validation is not None:
+            data += [list(map(comparable, plan.validation.domains)), *plan.validation[1:3]]
         data += plan.data.supervise.args if isinstance(plan.data, Constrained) else [plan.labels]
         data += [] if (groups := plan.stopping.hold_out.groups) is None else [groups]
         for tower, loader in zip(opened.towers, opened.loaders, strict=True):

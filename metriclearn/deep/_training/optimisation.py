@@ -15,7 +15,14 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from metriclearn.deep._backbones import Backbone
 from metriclearn.deep._training.muon import Muon
 from metriclearn.deep.losses import ArcFaceLoss, ProxyAnchorLoss, VerificationLoss
-from metriclearn.deep.networks import CNN, MLP, SequenceNetwork, SignalNetwork, TextNetwork
+from metriclearn.deep.networks import (
+    CNN,
+    MLP,
+    SequenceNetwork,
+    SignalNetwork,
+    TextNetwork,
+    TreeNetwork,
+)
 
 # The learning rate and the weight decay, by the innermost of these modules that holds a weight.
 DEFAULT_RATES: dict[type, tuple[float, float]] = {
@@ -26,6 +33,7 @@ DEFAULT_RATES: dict[type, tuple[float, float]] = {
     SequenceNetwork: (3e-3, 0.1),
     SignalNetwork: (1e-2, 0.1),
     TextNetwork: (1e-2, 0.1),
+    TreeNetwork: (1e-2, 0.1),
     VerificationLoss: (1e-2, 0.0),
     ArcFaceLoss: (1e-2, 0.0),
     ProxyAnchorLoss: (1e-2, 0.0),

@@ -17,8 +17,9 @@ from metriclearn.deep._backbones import Backbone
 from metriclearn.deep._devices import supports_bfloat16
 from metriclearn.deep._parameters import SiameseParameters
 from metriclearn.deep._readers.samples import count, kind_to_fit
+from metriclearn.deep._towers import N_COMPONENTS
 from metriclearn.deep._training.budget import Budget
-from metriclearn.deep._training.checkpoints import describe, digest_of
+from metriclearn.deep._training.checkpoints import comparable, describe, digest_of
 from metriclearn.deep._training.criterion import HEADS, LOSSES, PROXY_LOSSES, Criterion
 from metriclearn.deep._training.optimisation import TAKE_MUON, OptimisationConfig
 from metriclearn.deep._training.supervision import LabelSupervision, Supervision
@@ -109,7 +110,7 @@ def _copies_in(samples: Any) -> Array:
             return find_copies(rows)
     if kind == "text":
         samples = [" ".join(str(text).casefold().split()) for text in samples]
-    digests = [digest_of([sample], kind == "images") for sample in samples]
+    digests = [digest_of([sample], kind == "images") for sample in comparable(samples)]
     return np.unique(digests, return_inverse=True)[1]
 
 
@@ -135,6 +136,8 @@ class Plan:
         is_cut_short = self.stopping.is_early or self.stopping.is_brief or is_partial
         self.is_gentle = parameters._trains_only_a_head() and is_cut_short
         settings = parameters.get_params() | {"early_stopping": self.stopping.is_early}
+        if settings["n_components"] == "auto" and not self.is_gentle:
+            settings["n_components"] = N_COMPONENTS
         compared = _OF_OPTIMISER if self.checkpoint is None else settings.keys() - set(_INCIDENTAL)
         self.description = {name: describe(settings[name]) for name in compared}
 

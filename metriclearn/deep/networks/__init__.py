@@ -6,5 +6,14 @@ from metriclearn.deep.networks._mlp import MLP
 from metriclearn.deep.networks._sequence import SequenceNetwork
 from metriclearn.deep.networks._signal import SignalNetwork
 from metriclearn.deep.networks._text import TextNetwork
+from metriclearn.deep.networks._tree import TreeNetwork
 
-__all__ = ["CNN", "MLP", "Encoder", "SequenceNetwork", "SignalNetwork", "TextNetwork"]
+__all__ = [
+    "CNN",
+    "MLP",
+    "Encoder",
+    "SequenceNetwork",
+    "SignalNetwork",
+    "TextNetwork",
+    "TreeNetwork",
+]
