@@ -68,7 +68,7 @@ MODELS = {
     "flat": (lambda: ml.Siamese("linear", **TINY).fit(IMAGES, Y), IMAGES),
     "text": (lambda: ml.Siamese(**TINY).fit(TEXTS, Y), TEXTS),
     "sequence": (lambda: ml.Siamese("sequence", **TINY).fit(TEXTS, Y), TEXTS),
-    "tree": (lambda: ml.Siamese("tree", **TINY).fit(FORMULAE, Y), FORMULAE),
+    "tree": (lambda: ml.Siamese("tree", **TINY).fit(FORMULAE, Y, auxiliary={"a": Y}), FORMULAE),
     "towers": (lambda: ml.CrossDomainSiamese(shared=True, **TINY).fit(X, X * 2, Y), X),
 }
 SINCE_FORMAT_2 = [

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,18 +24,19 @@ from metriclearn.deep._parameters import SiameseParameters
 from metriclearn.deep._readers.samples import BatchLoader
 from metriclearn.deep._saving import export_state, restore_state
 from metriclearn.deep._towers import BOUNDED_WIDTH, N_COMPONENTS, Tower, TowerConfig
-from metriclearn.deep._training.fit import Fit, Opened
+from metriclearn.deep._training.fit import Fit, Opened, Outcome
 from metriclearn.deep._training.plan import Constrained, EarlierFit, Labelled, Plan
 from metriclearn.deep._training.supervision import Supervision
 from metriclearn.deep._training.trainer import TrainingState
 from metriclearn.deep.augmentation import Augmentation
 from metriclearn.deep.losses import VerificationLoss
+from metriclearn.deep.networks import Encoder
 
 
 class BaseSiamese(SiameseParameters):
     """This base class builds, keeps and runs the towers."""
 
-    _stored = (
+    _stored: tuple[str, ...] = (
         *("_towers", "head_", "history_", "n_iter_", "n_steps_", "best_validation_score_"),
         # A version 1 file lacks these.
         *("best_epoch_?", "augment_?", "input_noise_?", "margin_?", "n_per_class_?"),
@@ -131,7 +132,7 @@ class BaseSiamese(SiameseParameters):
         validation: Labelled | None,
         is_partial: bool = False,
         classes: Any = None,
-    ) -> None:
+    ) -> Outcome:
         earlier = None
         if (self.warm_start or is_partial) and hasattr(self, "network_"):
             optional = (getattr(self, name, None) for name in ("augment_", "_continuation"))
@@ -144,6 +145,7 @@ class BaseSiamese(SiameseParameters):
         for name, value in outcome.report._asdict().items():
             is_by_tower = name in ("augment", "input_noise")
             setattr(self, f"{name}_", self._by_tower(value) if is_by_tower else value)
+        return outcome
 
     def _store(self, towers: list[Tower], loss: Any) -> None:
         self._towers: list[Tower] = towers
@@ -157,9 +159,13 @@ class BaseSiamese(SiameseParameters):
         self.image_size_ = self._by_tower([tower.image_size for tower in towers])
         self.pixel_range_ = self._by_tower([tower.pixel_range for tower in towers])
 
-    def _embed_domain(self, samples: Any, domain: int) -> Array:
+    def _embed_domain(
+        self, samples: Any, domain: int, view: Callable[[Tower], nn.Module] | None = None
+    ) -> Array:
         tower, device = self._towers[domain], choose_device(self.device, required=False)
         network, loader = copy_on(tower.encoder, device), tower.open(samples)
+        if view is not None:
+            network = view(tower._replace(encoder=cast(Encoder, network)))
         embeddings = embed(network, loader, device, self.batch_size, None, self.n_workers)
         if not np.isfinite(embeddings).all():
             raise ValueError("An embedding is not finite. Is X on the scale of the training data?")

@@ -1,5 +1,6 @@
 """This module holds the estimator with one network."""
 
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, Self
 
@@ -11,11 +12,14 @@ from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_complete,
     check_indices,
+    check_number,
     check_pair_labels,
     check_weights,
     encode_labels,
     unchanged_on_error,
 )
+from metriclearn.base import estimator_parameters
+from metriclearn.deep._auxiliary import Auxiliary, kind_of_head, predict, read_targets
 from metriclearn.deep._base import BaseSiamese
 from metriclearn.deep._readers.samples import (
     BatchLoader,
@@ -26,6 +30,7 @@ from metriclearn.deep._readers.samples import (
     labels_within,
 )
 from metriclearn.deep._towers import Tower, TowerConfig, build_tower
+from metriclearn.deep._training.auxiliary import shared_features
 from metriclearn.deep._training.plan import Constrained, Labelled
 from metriclearn.deep._training.supervision import (
     MatchSupervision,
@@ -35,6 +40,7 @@ from metriclearn.deep._training.supervision import (
 from metriclearn.validation import read_groups
 
 
+@estimator_parameters
 class Siamese(BaseSiamese):
     """A Siamese network learns an embedding in which similar samples lie near each other.
 
@@ -165,6 +171,11 @@ class Siamese(BaseSiamese):
         Whether to show a progress bar.
     random_state : int, RandomState or Generator, optional
         The seed of the initial weights, the batches and the augmentation.
+    auxiliary_weight : float, default=0.05
+        The weight of all the auxiliary targets together, relative to the slope of the embedding's
+        loss. With 0, they are predicted and do not change the network.
+    auxiliary_kinds : dict, optional
+        "category" or "number", for any auxiliary target whose values would be taken for the other.
 
     Attributes
     ----------
@@ -172,6 +183,8 @@ class Siamese(BaseSiamese):
         The trained network, on the CPU.
     head_ : VerificationLoss or None
         The trained head of the "logistic" or "chi2" loss.
+    auxiliary_kinds_ : dict
+        The kind of each auxiliary target, if the last fit had some.
     loss_ : callable
         The loss, with any weights that it has learned. A saved file does not keep it.
     history_ : list of dict
@@ -218,8 +231,18 @@ class Siamese(BaseSiamese):
     (1, 128)
     """
 
+    _stored = ("auxiliary_kinds_?", "_auxiliary_heads?")
+
+    _: KW_ONLY
+    auxiliary_weight: float = 0.05
+    auxiliary_kinds: dict[Any, str] | None = None
+
     def _training_samples(self, X: SamplesLike, is_partial: bool = False) -> Any:
         self._check_parameters()
+        check_number("auxiliary_weight", self.auxiliary_weight, allow_low=True)
+        # The heads belong to the features as they were.
+        self.__dict__.pop("auxiliary_kinds_", None)
+        self.__dict__.pop("_auxiliary_heads", None)
         samples = as_samples(X)
         if (self.warm_start or is_partial) and hasattr(self, "network_"):
             self._check_columns(samples)
@@ -258,6 +281,7 @@ class Siamese(BaseSiamese):
         X: SamplesLike,
         y: ArrayLike | None = None,
         *,
+        auxiliary: Any = None,
         groups: ArrayLike | None = None,
         X_val: SamplesLike = None,
         y_val: ArrayLike | None = None,
@@ -272,6 +296,10 @@ class Siamese(BaseSiamese):
         y : array-like of shape (n_samples,)
             The class of each sample. It may be left out if X is such a folder, or a Dataset of
             ``(sample, label)``.
+        auxiliary : dict or data frame, optional
+            Further targets by name, each with a class or a number for every sample, or None or NaN
+            in a gap. They train the same network, and ``predict_auxiliary`` answers them.
+            Cross-validation splits a frame with the rows.
         groups : array-like of shape (n_samples,), optional
             The source of each sample, such as a patient. Early stopping holds out whole groups.
         X_val, y_val : samples and array-like, optional
@@ -287,7 +315,11 @@ class Siamese(BaseSiamese):
             data = self._labelled(X, self._training_samples(X), y)
             if groups is not None:
                 data = data._replace(groups=read_groups(groups, len(data.codes)))
-            self._train(data, self._validation(X_val, y_val))
+            if targets := read_targets(auxiliary, len(data.codes), self.auxiliary_kinds):
+                data = data._replace(auxiliary=Auxiliary(targets, float(self.auxiliary_weight)))
+            if heads := self._train(data, self._validation(X_val, y_val)).auxiliary_heads:
+                self.auxiliary_kinds_ = {name: kind_of_head(head) for name, head in heads.items()}
+                self._auxiliary_heads = heads
         return self
 
     def partial_fit(
@@ -411,8 +443,28 @@ class Siamese(BaseSiamese):
             self._train(Constrained([samples], supervise), self._validation(X_val, y_val))
         return self
 
-    def _embed(self, X: SamplesLike) -> Array:
+    def _queries(self, X: SamplesLike) -> Any:
         check_is_fitted(self, "network_")
-        samples = as_samples(X, self._towers[0].reads_images)
-        self._check_columns(samples)
-        return self._embed_domain(samples, 0)
+        self._check_columns(samples := as_samples(X, self._towers[0].reads_images))
+        return samples
+
+    def _embed(self, X: SamplesLike) -> Array:
+        return self._embed_domain(self._queries(X), 0)
+
+    def predict_auxiliary(self, X: SamplesLike) -> dict[Any, Array]:
+        """Predict the auxiliary targets of the last fit.
+
+        Parameters
+        ----------
+        X : samples
+            Samples of the kind that ``fit`` was given.
+
+        Returns
+        -------
+        dict of ndarray of shape (n_samples,)
+            The classes or the numbers, under the name of each target.
+        """
+        message = "The last training of this %(name)s had no auxiliary targets. Give them to fit."
+        check_is_fitted(self, "auxiliary_kinds_", msg=message)
+        features = self._embed_domain(self._queries(X), 0, shared_features)
+        return {name: predict(head, features) for name, head in self._auxiliary_heads.items()}

@@ -72,6 +72,7 @@ ADDED_IN_3: dict[str, Fields] = {
     "Pretrained": {"strings": "auto"},
     "TableEncoder": {"n_topics": 32, "text_encoder": None, "text_encoder_": None},
     "RetrievalAdapter": {"new_document_tolerance": None, "exclude_self": False, "_keys": None},
+    "Siamese": {"auxiliary_weight": 0.05, "auxiliary_kinds": None},
 }
 
 

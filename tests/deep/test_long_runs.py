@@ -42,8 +42,9 @@ def first_gradient():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Optimisation, "step", watched)
         options = {"loss": "triplet", "classification_weight": 0.5, "batch_size": 25}
-        Siamese(module, max_epochs=1, random_state=0, **options).fit(*blobs())
-    return gradients[0]
+        (X, y), model = blobs(), Siamese(module, max_epochs=1, random_state=0, **options)
+        model.fit(X, y, auxiliary={"a": X[:, 2]})
+    return torch.cat(gradients[:2])  # an auxiliary head starts at zero
 
 
 def with_prelude(program):

@@ -14,12 +14,14 @@ import torch
 
 from metriclearn._torch_devices import choose_device
 from metriclearn._validation import make_generator
+from metriclearn.deep._auxiliary import Head, fit_heads
 from metriclearn.deep._devices import CPU, embed, seeded, to_device
 from metriclearn.deep._heads import copy_towers, frozen_features, start_from_data, trained_part
 from metriclearn.deep._loading import cached
 from metriclearn.deep._readers.samples import BatchLoader, evenly_spaced_rows
 from metriclearn.deep._towers import Tower, decodes_files
 from metriclearn.deep._training.augmenting import Augmenter
+from metriclearn.deep._training.auxiliary import auxiliary_loss, last_layer
 from metriclearn.deep._training.checkpoints import (
     Checkpointer,
     comparable,
@@ -76,6 +78,7 @@ class Outcome(NamedTuple):
     towers: list[Tower]
     continuation: Continuation
     report: Report
+    auxiliary_heads: dict[Any, Head]
 
 
 class Fit:
@@ -125,7 +128,8 @@ class Fit:
         augmenter, loader = Augmenter(augmentations, supervision), concatenate_loaders(loaders)
         if plan.is_partial and plan.earlier:
             augmenter.keep(plan.earlier.augment)
-        trainer = Trainer(encoders, criterion, loader, supervision, augmenter, config, self._group)
+        parts = encoders, criterion, loader, supervision, augmenter
+        trainer = Trainer(*parts, config, self._group, auxiliary_loss(plan.auxiliary, towers[0]))
         is_pretrained = towers[0].config.kind == "pretrained"
         if plan.has_new_proxies and (plan.earlier or is_pretrained or plan.stopping.from_start):
             assert isinstance(supervision, LabelSupervision)
@@ -167,6 +171,7 @@ class Fit:
             data += [list(map(comparable, plan.validation.domains)), *plan.validation[1:3]]
         data += plan.data.supervise.args if isinstance(plan.data, Constrained) else [plan.labels]
         data += [] if (groups := plan.stopping.hold_out.groups) is None else [groups]
+        data += [each.values for each in plan.auxiliary.targets.values()] if plan.auxiliary else []
         for tower, loader in zip(opened.towers, opened.loaders, strict=True):
             with seeded(np.random.default_rng(0), CPU):
                 rows = evenly_spaced_rows(loader.n_rows, 4)
@@ -225,11 +230,15 @@ class Fit:
         if not plan.is_partial:
             loss = last.criterion.loss
             warn_if_collapsed(last.supervision, last.embed, loss, self._given.batch_size)
+        heads = {}
+        if plan.auxiliary is not None:
+            features_of = partial(last.embed, before=last_layer(opened.towers[0]))
+            heads = fit_heads(plan.auxiliary.targets, features_of)
         optimiser = to_device(last.optimisation.state_dict(), CPU) if plan.is_partial else None
         last.trainable.cpu().eval()
         towers = list(map(self._finished, opened.towers, last.augmenter.resolved))
         continuation = plan.continuation(last.criterion, optimiser)
-        return Outcome(towers, continuation, self._report(first, last))
+        return Outcome(towers, continuation, self._report(first, last), heads)
 
     def _finished(self, tower: Tower, augment: Any) -> Tower:
         flips = isinstance(augment, Augmentation) and augment.flip is True

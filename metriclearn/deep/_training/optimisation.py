@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from metriclearn.deep._backbones import Backbone
+from metriclearn.deep._training.auxiliary import AuxiliaryLoss
 from metriclearn.deep._training.muon import Muon
 from metriclearn.deep.losses import ArcFaceLoss, ProxyAnchorLoss, VerificationLoss
 from metriclearn.deep.networks import (
@@ -34,6 +35,7 @@ DEFAULT_RATES: dict[type, tuple[float, float]] = {
     SignalNetwork: (1e-2, 0.1),
     TextNetwork: (1e-2, 0.1),
     TreeNetwork: (1e-2, 0.1),
+    AuxiliaryLoss: (1e-2, 0.0),
     VerificationLoss: (1e-2, 0.0),
     ArcFaceLoss: (1e-2, 0.0),
     ProxyAnchorLoss: (1e-2, 0.0),

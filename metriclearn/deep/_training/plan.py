@@ -13,6 +13,7 @@ from torch import nn
 
 from metriclearn._typing import Array
 from metriclearn._validation import read_labels
+from metriclearn.deep._auxiliary import Auxiliary
 from metriclearn.deep._backbones import Backbone
 from metriclearn.deep._devices import supports_bfloat16
 from metriclearn.deep._parameters import SiameseParameters
@@ -57,6 +58,7 @@ class Labelled(NamedTuple):
     names: Array
     codes: Array
     groups: Array | None = None  # of rows that a hold-out must not part
+    auxiliary: Auxiliary | None = None
 
 
 class Constrained(NamedTuple):
@@ -127,6 +129,7 @@ class Plan:
         classes: Any,
     ) -> None:
         self.parameters, self.data, self.validation = parameters, data, validation
+        self.auxiliary = data.auxiliary if isinstance(data, Labelled) else None
         self.earlier, self.is_partial = earlier, is_partial
         self.checkpoint = None if is_partial else parameters.checkpoint
         self._last = earlier.continuation if earlier and is_partial else None

@@ -57,7 +57,8 @@ class ProcessGroup:
         whole, shard = own.new_zeros(n_rows, own.shape[1]), self.shard(n_rows)
         whole[shard] = own.detach()
         distributed.all_reduce(whole)
-        own.register_hook(lambda gradient: gradient * self.world_size)
+        if own.requires_grad:  # which frozen features do not
+            own.register_hook(lambda gradient: gradient * self.world_size)
         return torch.cat([whole[: shard.start], own, whole[shard.stop :]])
 
     def broadcast_state(self, module: nn.Module) -> None:

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from metriclearn._typing import Array
 from metriclearn.deep._devices import embed, seeded, to_device
 from metriclearn.deep._readers.samples import BatchLoader
 from metriclearn.deep._training.augmenting import TEST_PROGRESS, Augmenter
+from metriclearn.deep._training.auxiliary import AuxiliaryLoss, SharedFeatures, inputs_of
 from metriclearn.deep._training.batches import Step, TrainingBatches
 from metriclearn.deep._training.budget import Budget
 from metriclearn.deep._training.criterion import Criterion
@@ -72,11 +73,13 @@ class Trainer:
         augmenter: Augmenter,
         config: TrainingConfig,
         group: ProcessGroup,
+        auxiliary: AuxiliaryLoss | None = None,
     ) -> None:
         self._model, self.criterion, self._loader = MultiTowerNetwork(encoders), criterion, loader
         self.supervision, self.augmenter = supervision, augmenter
         self.config, self._group, self._device = config, group, group.device
-        self.trainable = nn.ModuleList([self._model, criterion]).to(group.device)
+        self._auxiliary, losses = auxiliary, filter(None, [criterion, auxiliary])
+        self.trainable = nn.ModuleList([self._model, *losses]).to(group.device)
         group.broadcast_state(self.trainable)
         self._wrapped = group.wrap(self._model)
         self.validate: Callable[[], float] | None = None
@@ -94,10 +97,14 @@ class Trainer:
         )
         self.state = state
 
-    def embed(self, rows: Array, loader: BatchLoader | None = None) -> Array:
+    def embed(
+        self, rows: Array, loader: BatchLoader | None = None, before: nn.Module | None = None
+    ) -> Array:
+        """Return the rows' embeddings, or what the network gives to the layer ``before``."""
         self._group.broadcast_state(self._model.eval())
+        network = self._model if before is None else SharedFeatures(self._model, before)
         sizes = self.config.batch_size, rows, self.config.n_workers
-        embeddings = embed(self._model, loader or self._loader, self._device, *sizes)
+        embeddings = embed(network, loader or self._loader, self._device, *sizes)
         self._model.train()
         self._check_finite(np.isfinite(embeddings).all(), "An embedding")
         return embeddings
@@ -125,7 +132,10 @@ class Trainer:
 
     def _step(self, step: Step, batch: Batch) -> float:
         is_mixed = self.config.precision == "bfloat16"
-        with seeded(step.generator, self._device, self._group.rank):
+        watching: Any = (
+            nullcontext() if self._auxiliary is None else inputs_of(self._auxiliary.layer)
+        )
+        with seeded(step.generator, self._device, self._group.rank), watching as shared:
             batch = self.augmenter(to_device(batch, self._device), step)
             with torch.autocast(self._device.type, torch.bfloat16, enabled=is_mixed):
                 own = self._wrapped(batch, self.augmenter.of_towers)
@@ -137,9 +147,14 @@ class Trainer:
             terms = [self.supervision.loss(self.criterion, each, step.rows) for each in prefixes]
         if not (isinstance(terms[0], torch.Tensor) and terms[0].numel() == 1):
             raise ValueError(f"The loss must return one number, as a tensor: {terms[0]!r:.80}.")
-        (loss := torch.stack(terms).mean()).backward()
+        total = loss = torch.stack(terms).mean()
+        if self._auxiliary is not None:
+            features = self._group.all_gather(shared[0][: len(own)].float(), len(step.rows))
+            self._auxiliary.follow(loss, embeddings)
+            total = loss + self._auxiliary(features, step.rows)
+        total.backward()
         weights = self.optimisation.weights
-        total = loss + sum(weight.grad.sum() for weight in weights if weight.grad is not None)
+        total = total + sum(weight.grad.sum() for weight in weights if weight.grad is not None)
         self._check_finite(total.isfinite(), "The loss or its gradient")
         self.optimisation.step()
         return loss.item()
