@@ -25,7 +25,7 @@ SUITES = {
         *(mmc.mmc_speed, mmc.mmc_clustering),
         *(accuracy.accuracy, accuracy.kernel_scale),
         no_learning.few_pairs,
-        networks.networks,
+        *(networks.networks, networks.few_examples, networks.formulae, networks.auxiliary_targets),
         *(tables.table_errors, tables.table_fits, tables.table_scale),
         *(faces.face_pairs, faces.face_door),
         search.search_accuracy,

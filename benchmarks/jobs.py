@@ -1,14 +1,17 @@
 """The jobs for networks: what each trains on, and how its embeddings are scored."""
 
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.metrics import euclidean_distances, roc_auc_score
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
 
 from benchmarks.data import DataSets
+from metriclearn.metrics import precision_at_1
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -76,12 +79,28 @@ def banking77(data: DataSets) -> Job:
     return _by_three_neighbours(X[~held], X[held], y[~held], y[held])
 
 
-def banking77_ten_shot(data: DataSets) -> Job:
-    arrays, generator = data.arrays("banking77"), np.random.RandomState(0)
-    X, y, held = arrays["X"], arrays["y"], arrays["is_test"]
-    members = (np.flatnonzero(~held & (y == label)) for label in np.unique(y))
-    shots = np.concatenate([generator.choice(rows, 10, replace=False) for rows in members])
-    return _by_three_neighbours(X[shots], X[held], y[shots], y[held])
+def _expression(draw: random.Random, n_leaves: int) -> tuple[str, int]:
+    """Return a random boolean expression, and its truth table as eight bits."""
+    if n_leaves == 1:
+        text, bits = draw.choice([("a", 0xF0), ("b", 0xCC), ("c", 0xAA)])
+    else:
+        cut = draw.randrange(1, n_leaves)
+        (left, u), (right, v) = _expression(draw, cut), _expression(draw, n_leaves - cut)
+        sign, bits = draw.choice([("&", u & v), ("|", u | v), ("^", u ^ v)])
+        text = f"({left} {sign} {right})"
+    return (f"~{text}", bits ^ 0xFF) if draw.random() < 0.25 else (text, bits)
+
+
+def boolean_expressions() -> Job:
+    """A class is 40 distinct expressions with one truth table. A fifth of them are unseen."""
+    draw = random.Random(0)
+    found = pd.Series(dict(_expression(draw, draw.randint(2, 5)) for _ in range(150_000)))
+    chosen = found[found.map(found.value_counts()) >= 40]
+    chosen = chosen.groupby(chosen).sample(40, random_state=0)
+    X, y, tables = chosen.index.to_numpy(), chosen.to_numpy(), sorted(set(chosen))
+    held = np.isin(y, draw.sample(tables, len(tables) // 5))
+    problem = {"X": X[~held], "y": y[~held], "asked": [X[held]]}
+    return Job(problem, lambda embeddings: 100 * precision_at_1(embeddings, y[held]))
 
 
 def splice(data: DataSets) -> Job:

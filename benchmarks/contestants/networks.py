@@ -14,9 +14,7 @@ import metriclearn
 from benchmarks.contestants import Fit, Problem
 
 
-def ours(pretrained: str | None = None, **options: Any) -> Fit:
-    if pretrained:
-        options["network"] = metriclearn.Pretrained(pretrained)
+def ours(**options: Any) -> Fit:
     one, two = metriclearn.Siamese, metriclearn.CrossDomainSiamese
 
     def fit(problem: Problem) -> dict[str, Any]:
@@ -64,21 +62,7 @@ def _letters(X: np.ndarray) -> tuple[nn.Module, Any]:
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.2), nn.LazyLinear(128)), read
 
 
-def _sentence_vectors(name: str, sets: list[np.ndarray]) -> list[np.ndarray]:
-    from transformers import AutoModel, AutoTokenizer
-
-    model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-
-    @torch.no_grad()
-    def pool(texts: np.ndarray) -> torch.Tensor:
-        batch = tokenizer(texts.tolist(), padding=True, return_tensors="pt")
-        states = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
-        return functional.normalize(states.sum(dim=1))
-
-    return [torch.cat([pool(X[i : i + 64]) for i in range(0, len(X), 64)]).numpy() for X in sets]
-
-
-def peer(max_time: float, network: str = "auto", pretrained: str | None = None) -> Fit:
+def peer(max_time: float, network: str = "auto") -> Fit:
     """Adam with cosine decay, class-balanced batches and the multi-similarity loss."""
     from pytorch_metric_learning.losses import MultiSimilarityLoss
     from pytorch_metric_learning.samplers import MPerClassSampler
@@ -89,10 +73,7 @@ def peer(max_time: float, network: str = "auto", pretrained: str | None = None) 
         X, asked, started = problem["X"], problem["asked"], time.perf_counter()
         y = problem["y"] if "y" in problem else np.tile(np.arange(len(X)), 2)
         X = np.concatenate([X, problem["X_b"]]) if "X_b" in problem else X
-        if pretrained:
-            X, *asked = _sentence_vectors(pretrained, [X, *asked])
-            model, read, started = nn.Linear(X.shape[1], 128), torch.tensor, time.perf_counter()
-        elif X.ndim == 3:
+        if X.ndim == 3:
             model, read = _image_network(X)
         elif network == "sequence":
             model, read = _letters(X)
