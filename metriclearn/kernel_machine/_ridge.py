@@ -163,13 +163,14 @@ class BatchMachine:
         self._points, self._targets, self._exponent = points, targets, kernel.exponent
         self._squares = squared_distances(points, points)
         self._logs = np.log(self._squares)
-        self._powers = np.exp(self._logs * (kernel.exponent / 2))
-        self._gram = _decay(self._powers)
-        root = inverse_factor(lower_factor(kernel.add_noise(self._gram.copy(), targets)))
-        inverse = root.T @ root
-        sums = inverse.sum(axis=1)
+        self._powers = self._logs * (kernel.exponent / 2)
+        self._gram = _decay(np.exp(self._powers, out=self._powers))
+        noisy = kernel.add_noise(self._gram.copy(), targets)
+        root = inverse_factor(lower_factor(noisy))
+        self._inverse = root.T @ root
+        sums = self._inverse.sum(axis=1)
         # This projection of the inverse fits the intercept.
-        self._inverse = inverse - np.outer(sums, sums / sums.sum())
+        self._inverse -= np.dot(sums[:, None], sums[None] / sums.sum(), out=noisy)
         self._centred = targets.values - targets.values.mean(axis=0)
         self._coefficients = self._inverse @ self._centred
 
@@ -177,7 +178,8 @@ class BatchMachine:
         """Return the factor by which pᵢ - pⱼ gives the gradient of the kernel k(pᵢ, pⱼ) at pᵢ."""
         pulls = self._gram * self._powers
         pulls /= self._squares
-        pulls *= -self._exponent * (self._squares > TINY).astype(pulls.dtype)
+        pulls *= -self._exponent
+        pulls[self._squares <= TINY] = 0
         np.fill_diagonal(pulls, 0)
         return pulls
 
