@@ -160,8 +160,10 @@ class MetricPredictor(MetricLearner):
             outputs, weights = self._read_y(y, weights)
             self.n_outputs_ = outputs.shape[1]
             codes, group_columns = find_groups(groups, frame, weights)
+            asked = getattr(self.encoder, "kinds", None) or {}
+            group_columns = [name for name in group_columns if name not in asked]
             self._rows, locations = self._fit_encoder(X, outputs, weights, codes, group_columns)
-            self._cells = plain_cells(frame, self.encoder_.kinds_)
+            self._cells = plain_cells(frame, self.encoder_.kinds_, group_columns)
             self._timeline = Timeline.find(self.time, self.encoder_, locations[weights > 0])
             self.time_ = self._timeline and list(self.encoder_.kinds_)[self._timeline.place]
             weights = self._screen(self._rows, outputs, weights)
@@ -416,7 +418,7 @@ class MetricPredictor(MetricLearner):
             account.predictions,
             {
                 name: side_by_side(cells, self._cells.get(name), indices)
-                for name, cells in plain_cells(own, kinds).items()
+                for name, cells in plain_cells(own, kinds, self._cells).items()
             },
         )
 

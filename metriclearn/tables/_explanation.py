@@ -1,5 +1,6 @@
 """The training rows behind a prediction, laid out for a reader."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +44,7 @@ class Explanation(NamedTuple):
     predictions : ndarray of shape (n_queries,)
         The predicted classes or numbers.
     cells : dict of ndarray of shape (n_queries, 1 + n_neighbors)
-        For each column that is not ignored, the query's own value and then the rows'.
+        For each column that you have not ignored, the query's own value and then the rows'.
 
     Examples
     --------
@@ -114,11 +115,11 @@ class Explanation(NamedTuple):
         return pd.DataFrame(account | cells | shares).set_axis(index)
 
 
-def plain_cells(frame: Any, kinds: dict[str, str]) -> dict[str, Array]:
-    """Copy the columns that are not ignored into arrays of numbers or of text."""
+def plain_cells(frame: Any, kinds: dict[str, str], shown: Container[str]) -> dict[str, Array]:
+    """Copy the columns into arrays of numbers or of text, but for ignored ones not ``shown``."""
     cells: dict[str, Any] = {}
     for (name, kind), (_, column) in zip(kinds.items(), frame.items(), strict=True):
-        if kind != "ignored":
+        if kind != "ignored" or name in shown:
             column = with_native_type(column)
             cells[name] = np.array(column)
             if cells[name].dtype.kind not in "iufb":

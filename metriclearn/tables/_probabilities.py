@@ -11,17 +11,23 @@ from metriclearn.kernel_machine import Targets, log_softmax
 from metriclearn.tables._evidence import Evidence, Queries
 from metriclearn.tables._novelty import share_between, skill_lost
 from metriclearn.tables._softmax import SoftmaxCalibration
+from metriclearn.validation import assured_gain
 
 # A class is rare below this share of the rows, or of an even split among the classes.
 RARE_SHARE, RARE_SHARE_OF_EVEN = 0.03, 0.5
-# Allowing for strangers may raise the Brier score of usual rows by the first share. Where strangers
-# cannot be predicted at all, it may add the second share, and the third of the base rates' score.
-USUAL_HARM, MOST_HARM, MOST_SKILL = 0.002, 0.1, 0.03
+# Strangers that lose less of the skill than this show no hidden groups, and need no allowance.
+LEAST_LOST = 0.6
+# If they lose all, allowing for them may cost usual rows these shares of their own Brier score and
+# of the base rates'.
+MOST_HARM, MOST_SKILL = 0.1, 0.03
+
+
+def _squared_errors(probabilities: Array, truth: Targets) -> Array:
+    return ((probabilities - truth.values) ** 2).sum(axis=1)
 
 
 def _brier_score(probabilities: Array, truth: Targets) -> float:
-    squares = ((probabilities - truth.values) ** 2).sum(axis=1)
-    return float(np.average(squares, weights=truth.weights))
+    return float(np.average(_squared_errors(probabilities, truth), weights=truth.weights))
 
 
 @dataclass(frozen=True)
@@ -98,11 +104,13 @@ class Probabilities:
         brier = _brier_score(own, truth)
         constant = _brier_score(rates, known)
         lost = skill_lost(brier, _brier_score(for_strangers(strangers.scores), known), constant)
-        harm = USUAL_HARM * brier + lost**4 * (MOST_HARM * brier + MOST_SKILL * constant)
+        harm = lost**4 * (MOST_HARM * brier + MOST_SKILL * constant)
 
         def is_affordable(start: float, end: float) -> bool:
             mixed = own + share_between(queries.remoteness, start, end) * (other - own)
-            return bool(_brier_score(mixed, truth) <= brier + harm)
+            gains = _squared_errors(own, truth) - _squared_errors(mixed, truth)
+            gain = assured_gain(gains, units=truth.units(), weights=truth.weights)
+            return bool(lost > LEAST_LOST and gain >= -harm)
 
         later = None
         if forecasts:

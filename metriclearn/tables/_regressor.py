@@ -77,7 +77,8 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
     time_ : str or None
         The time column.
     trend_ : ndarray of shape (n_outputs,)
-        The change for each day, or each unit of a numeric time, after the last training row.
+        The change for each day, or each unit of a numeric time, after the last training row. For a
+        trend in percent, it is the change at the target's mean.
     target_range_ : ndarray of shape (n_outputs, 2)
         The bounds that predictions and intervals keep to.
     wild_rows_ : ndarray of int

@@ -60,6 +60,8 @@ def test_a_column_that_names_the_group_changes_nothing(grouped, name, cells, gro
     model = MetricRegressor(**SHORT).fit(X.assign(**{name: cells}), Y, groups=groups)
     asked = X_NEW[:20].assign(**{name: cells[0]})
     assert_array_equal(model.predict_interval(asked), grouped.predict_interval(X_NEW[:20]))
+    found = model.explain(asked[:1])
+    assert_array_equal(found.cells[name][0, 1:], cells[found.indices[0]])
 
 
 def test_groups_are_routed_without_a_request():
