@@ -53,8 +53,8 @@ plot.ImportanceDisplay.from_estimator(model, max_features=10)
 # the prediction. The right panel shows which columns keep each of them apart from it.
 similar = model.explain(X_test[:1])
 rows, shares = similar.indices[0], similar.shares[0]
-shown = ["Island", "Sex", "Flipper Length (mm)", "Body Mass (g)"]
-print(table.loc[[X_test.index[0], *X_train.index[rows]], shown])
+shown = ["label", "weight", "contribution", "prediction", "Sex", "Flipper Length (mm)"]
+print(similar.to_frame()[shown].round(2))
 
 figure, (space, parts) = pyplot.subplots(1, 2, figsize=(10, 4), layout="constrained")
 plane = PCA(2, random_state=0).fit(model.transform(X_train))
