@@ -9,6 +9,7 @@ from benchmarks.suites import (
     accuracy,
     faces,
     lmnn,
+    matching,
     mmc,
     networks,
     no_learning,
@@ -29,6 +30,7 @@ SUITES = {
         *(tables.table_errors, tables.table_fits, tables.table_scale),
         *(faces.face_pairs, faces.face_door),
         search.search_accuracy,
+        *(matching.matching, matching.matching_scale),
         *(stores.hnsw_gallery, recognition.false_accepts),
     )
 }

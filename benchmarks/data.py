@@ -65,6 +65,14 @@ class DataSets:
         frame = pd.read_csv(self._folder / "tables" / f"{name}.csv.gz")
         return frame.iloc[:, :-1], frame.iloc[:, -1]
 
+    def matching(self, name: str) -> tuple[list[pd.DataFrame], np.ndarray]:
+        """Read the one or two tables in ``matching/name``, and the positions of their matches."""
+        if not self._folder:
+            raise SystemExit(f"Pass a folder with matching/{name} as --data.")
+        folder = self._folder / "matching" / name
+        tables = list(map(pd.read_csv, sorted(folder.glob("*.csv.gz"))))
+        return tables, pd.read_csv(folder / "matches.csv").to_numpy()
+
     def full_size(self, name: str) -> Split:
         """A problem whose target neighbours have no ties, so that its optimum is one number."""
         arrays = self.arrays(name)
