@@ -49,7 +49,7 @@ def test_with_nothing_told_a_new_patient_gets_about_the_base_rate():
     assert model.score(next_visits, is_ill) > 0.97
 
 
-NAMES = np.char.add("patient ", GROUPS.astype(str))
+NAMES = np.char.add("P", GROUPS.astype(str))
 
 
 @pytest.mark.parametrize(
