@@ -27,7 +27,7 @@ SUITES = {
         *(accuracy.accuracy, accuracy.kernel_scale),
         no_learning.few_pairs,
         *(networks.networks, networks.few_examples, networks.formulae, networks.auxiliary_targets),
-        *(tables.table_errors, tables.table_fits, tables.table_scale),
+        *(tables.table_errors, tables.table_fits, tables.table_kinds, tables.table_scale),
         *(faces.face_pairs, faces.face_door),
         search.search_accuracy,
         *(matching.matching, matching.matching_scale),

@@ -58,11 +58,11 @@ class DataSets:
         is_test = np.arange(len(X)) >= len(X) - n_test
         return {"X": X, "y": np.unique(labels, return_inverse=True)[1], "is_test": is_test}
 
-    def table(self, name: str) -> tuple[pd.DataFrame, pd.Series]:
-        """Read the features and the last column of ``tables/name.csv.gz`` in the folder."""
+    def table(self, name: str, kind: str = "tables") -> tuple[pd.DataFrame, pd.Series]:
+        """Read the features and the last column of ``kind/name.csv.gz`` in the folder."""
         if not self._folder:
-            raise SystemExit(f"Pass a folder with tables/{name}.csv.gz as --data.")
-        frame = pd.read_csv(self._folder / "tables" / f"{name}.csv.gz")
+            raise SystemExit(f"Pass a folder with {kind}/{name}.csv.gz as --data.")
+        frame = pd.read_csv(self._folder / kind / f"{name}.csv.gz")
         return frame.iloc[:, :-1], frame.iloc[:, -1]
 
     def matching(self, name: str) -> tuple[list[pd.DataFrame], np.ndarray]:

@@ -88,11 +88,16 @@ def knn(X: pd.DataFrame, y: pd.Series, X_test: pd.DataFrame) -> np.ndarray:
     return _tuned_vote(rows, y, queries)
 
 
-def lmnn_knn(X: pd.DataFrame, y: pd.Series, X_test: pd.DataFrame) -> np.ndarray:
-    rows, queries = _dummy_coded(X, X_test)
-    classes = pd.qcut(y, 8, labels=False, duplicates="drop") if is_numeric(y) else y
-    learner = metriclearn.LMNN().fit(rows, classes)
-    return _tuned_vote(learner.transform(rows), y, learner.transform(queries))
+def skrub_pipeline(X: pd.DataFrame, y: pd.Series, X_test: pd.DataFrame) -> np.ndarray:
+    import skrub
+
+    model = skrub.tabular_pipeline("regressor" if is_numeric(y) else "classifier")
+    seeds = {name: 0 for name in model.get_params() if name.endswith("random_state")}
+    return answers(model.set_params(**seeds), X, y, X_test)
+
+
+def constant(X: pd.DataFrame, y: pd.Series, X_test: pd.DataFrame) -> np.ndarray:
+    return np.array([as_numbers(y, y).mean(axis=0)] * len(X_test))
 
 
 def ours() -> Fit:
@@ -100,7 +105,7 @@ def ours() -> Fit:
         X, y, X_test = problem["X"], problem["y"], problem["X_test"]
         kind = metriclearn.MetricRegressor if is_numeric(y) else metriclearn.MetricClassifier
         started = time.perf_counter()
-        model = kind().fit(X, y)
+        model = kind(time=problem.get("time", "auto")).fit(X, y, groups=problem.get("groups"))
         return {
             "seconds": time.perf_counter() - started,
             "answers": model.predict(X_test) if is_numeric(y) else model.predict_proba(X_test),
