@@ -44,9 +44,9 @@ def is_frozen(model: Any) -> bool:
     """Say whether a fit would teach the model nothing."""
     if isinstance(model, Pipeline):
         return all(is_frozen(step) for _, step in model.steps)
-    if isinstance(model, MetricLearner):
-        return not get_tags(model).requires_fit
-    return model in (None, "passthrough") or isinstance(model, FrozenEstimator)
+    if isinstance(model, FrozenEstimator) or not hasattr(model, "fit"):
+        return True
+    return hasattr(model, "__sklearn_tags__") and not get_tags(model).requires_fit
 
 
 def has_two_domains(model: Any) -> bool:

@@ -98,7 +98,9 @@ def formulae(data: DataSets) -> str:
     job, rows = jobs.boolean_expressions(), []
     models = {
         "TF-IDF of 1 to 3 characters": TfidfVectorizer(analyzer="char", ngram_range=(1, 3)),
-        '`Siamese("sequence")`': metriclearn.Siamese("sequence", random_state=0),
+        '`Siamese("sequence")`, 10 epochs': metriclearn.Siamese(
+            "sequence", max_epochs=10, random_state=0
+        ),
         '`Siamese("tree")`': metriclearn.Siamese("tree", random_state=0),
     }
     for name, model in models.items():

@@ -61,6 +61,17 @@ def _identity(rows: Tensor, n_components: int) -> Tensor:
     return basis.T
 
 
+def _kept_offset(rows: Tensor, mean: Tensor) -> Tensor:
+    """Return the part of their former ``mean`` that a head should add back to centred rows.
+
+    A few rows pull their mean toward themselves. Seen from there they point apart and all new
+    samples point one way, so that a later class would draw the queries of the first ones.
+    """
+    n_rows, spread = len(rows.unique(dim=0)), rows.var(dim=0).sum().sqrt()
+    length = spread * max(0, 12 / n_rows - 0.2)  # which is 0 from 60 rows
+    return mean * (length / mean.norm().clamp(min=1e-30)).clamp(max=1)
+
+
 @torch.no_grad()
 def start_from_data(
     towers: list[Tower],
@@ -75,6 +86,7 @@ def start_from_data(
     are as new to it as those of a gallery.
     """
     starts: list[tuple[nn.Module, Tensor, bool]] = []
+    offset: Tensor | float = 0.0
     for tower, loader in zip(towers, loaders, strict=True):
         body, projection = tower.encoder.body, tower.encoder.projection
         is_head = tower.config.kind in ("pretrained", "module")
@@ -88,6 +100,8 @@ def start_from_data(
             rows = own[evenly_spaced_rows(len(own), MOST_ROWS)] if is_head and len(own) else rows
             scaler.fit(features := loader.take(rows))
             starts.append((head, scaler(features), is_head))
+            if len(towers) == 1:
+                offset = _kept_offset(scaler(features), scaler.means * scaler.scale)
         elif isinstance(body, MLP):
             starts.append((body, loader.take(rows), False))
         elif tower.config.kind == "pretrained" and isinstance(projection, nn.Linear):
@@ -104,7 +118,7 @@ def start_from_data(
         assert isinstance(linear, nn.Linear)
         mean = features.mean(dim=0)
         linear.weight.copy_(_identity(features - mean, linear.out_features))
-        linear.bias.copy_(-linear.weight @ mean)
+        linear.bias.copy_(linear.weight @ (offset - mean))
         if isinstance(layers, MLP) and layers.hidden is not None:
             for weight in layers.hidden[-1].parameters():
                 weight.zero_()

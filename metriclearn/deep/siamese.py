@@ -126,7 +126,7 @@ class Siamese(BaseSiamese):
     early_stopping : bool or "auto", default="auto"
         Whether to stop when the validation score no longer improves, and restore the weights of
         the best epoch. "auto" does so if ``X_val`` is given, or for a head on a frozen network.
-        With fewer than 5 classes, that head instead stops after 10 steps.
+        With fewer than 5 classes, that head instead takes at most 10 steps.
     validation_fraction : float, default=0.1
         The share of the data that early stopping holds out, if no ``X_val`` is given.
     validation_split : {"auto", "classes", "rows"}, default="auto"

@@ -157,9 +157,10 @@ class PrototypeClassifier(ClassifierMixin, BaseEstimator):
 
     def _embed_without(self, X: Any, has_groups: bool, held: Array) -> Array | None:
         kept = np.setdiff1d(np.arange(len(self._codes)), held)
-        # A checkpoint belongs to the fit on all the rows.
-        paths = [name for name in self.model.get_params() if name.split("__")[-1] == "checkpoint"]
-        model = clone(self.model).set_params(**dict.fromkeys(paths))
+        model = clone(self.model, safe=False)
+        if isinstance(model, BaseEstimator):  # a checkpoint belongs to the fit on all the rows
+            names = [name for name in model.get_params() if name.split("__")[-1] == "checkpoint"]
+            model.set_params(**dict.fromkeys(names))
         y, groups = self.classes_[self._codes[kept]], self._groups[kept] if has_groups else None
         try:
             with warnings.catch_warnings(action="ignore"):  # the first fit has given them

@@ -98,6 +98,15 @@ def test_a_classifier_around_a_head_takes_later_classes(tmp_path, n_each):
     assert classifier.model_.n_iter_ > 0
 
 
+def test_a_later_class_does_not_draw_the_queries_of_two_single_examples():
+    generator, y = np.random.default_rng(0), np.arange(400) % 8
+    X = 0.6 * generator.normal(size=(8, 200))[y] + generator.normal(size=(400, 200))
+    classifier = PrototypeClassifier(head()).fit(X[:2], y[:2]).partial_fit(X[2:8], y[2:8])
+    assert classifier.model_.n_steps_ == 1
+    first = (y < 2) & (np.arange(400) >= 8)
+    assert classifier.score(X[first], y[first]) > 0.9
+
+
 def test_a_refit_uses_every_class_and_features_are_still_computed_once():
     class Counting(nn.Module):
         seen = 0

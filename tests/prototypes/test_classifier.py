@@ -1,5 +1,7 @@
 """PrototypeClassifier, against literal formulae and on data whose probabilities are known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +13,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils import estimator_checks
 
 from metriclearn import LMNN, RCA, PrototypeClassifier, load, save
@@ -122,6 +124,18 @@ def test_partial_fit_adds_classes_and_calibrates_without_training():
     assert not classifier.predict_proba(NEW)[:, 20].any()
     classifier.set_params(temperature=1).fit(X, y)
     assert Counting.n_fits == 5
+
+
+def test_an_encoder_that_learns_nothing_sees_each_sample_once():
+    seen, (X, y) = [], clouds([3] * 4)
+
+    def encode(rows):
+        seen.extend(rows)
+        return rows
+
+    for encoder in (FunctionTransformer(encode), SimpleNamespace(transform=encode)):
+        PrototypeClassifier(encoder).fit(X, y)
+    assert len(seen) == 2 * len(X)
 
 
 def test_a_learner_helps_and_is_saved_with_the_examples(tmp_path):

@@ -95,7 +95,7 @@ class Stopping(NamedTuple):
     refits: bool
     from_start: bool  # whether the untrained weights compete
     tolerance: float
-    is_brief: bool  # whether it stops after BRIEF_STEPS
+    most_steps: float  # finite for a head that has too few classes to stop early
 
 
 def _copies_in(samples: Any) -> Array:
@@ -136,7 +136,7 @@ class Plan:
         self.classes, self.labels = self._number_classes(classes)
         self.stopping = self._choose_stopping()
         # A head that does not train to the end of a schedule is linear, and moves slowly.
-        is_cut_short = self.stopping.is_early or self.stopping.is_brief or is_partial
+        is_cut_short = self.stopping.is_early or self.stopping.most_steps < math.inf or is_partial
         self.is_gentle = parameters._trains_only_a_head() and is_cut_short
         settings = parameters.get_params() | {"early_stopping": self.stopping.is_early}
         if settings["n_components"] == "auto" and not self.is_gentle:
@@ -179,12 +179,17 @@ class Plan:
         given, labels, has_validation_data = self.parameters, self.labels, bool(self.validation)
         is_new_head = given._trains_only_a_head() and self.earlier is None
         may_stop = bool(given.early_stopping) and not self.is_partial
-        hold_out, n_classes, is_brief = HoldOut(), 0, False
+        hold_out, n_classes, most_steps = HoldOut(), 0, math.inf
         if is_new_head and labels is not None:
             n_classes = int(np.count_nonzero(np.bincount(labels) > 1))
             if may_stop and not has_validation_data:
                 n_classes = n_classes_to_hold_out(labels, hold_out := self._kept_together())
-                is_brief = n_classes < FEWEST_CLASSES and given.early_stopping == "auto"
+                if n_classes < FEWEST_CLASSES and given.early_stopping == "auto":
+                    # Only a class's further distinct rows teach anything.
+                    n_further = (
+                        len(np.unique(np.c_[hold_out.copies, labels], axis=0)) - labels.max()
+                    )
+                    most_steps = min(BRIEF_STEPS, int(n_further))
         guards = n_classes >= FEWEST_CLASSES
         if given.early_stopping == "auto":
             is_early = (has_validation_data or guards) and may_stop
@@ -210,7 +215,7 @@ class Plan:
             is_cautious = holds_out and guards and n_classes < MANY_CLASSES
             tolerance = HEAD_TOLERANCE * (is_new_head and not is_cautious)
         from_start = is_early and is_new_head
-        return Stopping(is_early, hold_out, refits, from_start, float(tolerance), is_brief)
+        return Stopping(is_early, hold_out, refits, from_start, float(tolerance), most_steps)
 
     def _continuing(self, names: tuple[str, ...]) -> Continuation | None:
         """Return the last call's continuation, unless one of these parameters has changed."""
@@ -294,8 +299,7 @@ class Plan:
     ) -> TrainingConfig:
         given, parts = self.parameters, [part for each in encoders for part in each.modules()]
         budget = Budget.of(given.max_epochs, given.max_time, n_batches, self.is_gentle)
-        if self.stopping.is_brief:
-            budget = budget._replace(n_steps=min(budget.n_steps, BRIEF_STEPS))
+        budget = budget._replace(n_steps=min(budget.n_steps, self.stopping.most_steps))
         if (precision := given.precision) == "auto":
             is_heavy = any(isinstance(part, CNN | Backbone) for part in parts)
             precision = "bfloat16" if is_heavy and supports_bfloat16(device) else "float32"
