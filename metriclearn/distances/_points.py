@@ -46,8 +46,11 @@ class Points(ABC):
         self.blocks = row_blocks(n_rows, max(64, -(-n_rows // n_blocks)))
 
     @abstractmethod
-    def project(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
-        """Return the points times ``factor.T``, padded with zeros, in a buffer that is reused."""
+    def project(self, factor: Array, dtype: DTypeLike = np.float64, is_kept: bool = False) -> Array:
+        """Return the points times ``factor.T``, padded with zeros.
+
+        The next call overwrites the result, unless it ``is_kept``.
+        """
 
     @abstractmethod
     def measure(self, factor: Array, pairs: PairList, dtype: DTypeLike = np.float64) -> Array:
@@ -91,8 +94,10 @@ class _DensePoints(Points):
             self._rows[np.dtype(dtype)] = self._rows[np.dtype(np.float64)].astype(dtype)
         return self._rows[np.dtype(dtype)]
 
-    def project(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
-        return self._times(self._as(dtype), factor.T, "projected")
+    def project(self, factor: Array, dtype: DTypeLike = np.float64, is_kept: bool = False) -> Array:
+        projected = self._times(self._as(dtype), factor.T, "kept" if is_kept else "projected")
+        self._buffers.pop("kept", None)
+        return projected
 
     def measure(self, factor: Array, pairs: PairList, dtype: DTypeLike = np.float64) -> Array:
         projected = self.project(factor, dtype)
@@ -140,7 +145,7 @@ class _SparsePoints(Points):
         super().__init__(X.shape[0], basis.shape[1], workers)
         self._X, self._basis = nearly_centred(X), basis
 
-    def project(self, factor: Array, dtype: DTypeLike = np.float64) -> Array:
+    def project(self, factor: Array, dtype: DTypeLike = np.float64, is_kept: bool = False) -> Array:
         projected = self._X @ padded(self._basis @ factor.T, len(self._basis), np.float64)
         projected -= projected.mean(axis=0)
         return projected

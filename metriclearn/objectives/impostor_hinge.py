@@ -51,15 +51,17 @@ class ImpostorHinge:
         # None means that impostors are too many to store, and are found again at each evaluation.
         self._stored: list[PairList] | None = None
         self._is_first = True
-        # The points under the fixed rows, and the stored pairs' squared distances among those.
-        self._fixed: Array | None = None
+        # The points under the fixed rows, after room for those under a factor.
+        self._stacked: Array | None = None
+        # The stored pairs' squared distances under the fixed rows, for each block.
         self._offsets: list[Array] | None = None
 
-    def with_fixed(self, fixed: Array | None) -> "ImpostorHinge":
-        """Return a hinge that stacks these rows under every factor. It must be renewed first."""
+    def with_fixed(self, fixed: Array | None, rank: int = 0) -> "ImpostorHinge":
+        """Return a hinge that stacks these rows under factors of this rank, once it is renewed."""
         hinge = copy.copy(self)
-        hinge._fixed = None if fixed is None else self.points.project(fixed).copy()
-        hinge._offsets = None
+        hinge._stacked = hinge._offsets = None
+        if fixed is not None:
+            hinge._stacked = self.points.project(np.pad(fixed, [(rank, 0), (0, 0)]), is_kept=True)
         return hinge
 
     def expect_few_changes(self) -> None:
@@ -82,14 +84,14 @@ class ImpostorHinge:
     ) -> tuple[Array, Array, ImpostorSearch]:
         """Return the projected rows, the radius in which each has violations, and a search."""
         # With few pairs or columns, a search is over before a cheaper bound could be planned.
-        n_columns = len(factor) + (0 if self._fixed is None else self._fixed.shape[1])
+        n_columns = len(factor) if self._stacked is None else self._stacked.shape[1]
         is_large = self.points.n_rows**2 * n_columns > 4e8
         is_costly = is_large and n_columns > 24
         if is_large:  # the leading columns then rule out the most, and so do boxes along them
             factor = principal_axes(factor @ self.covariance @ factor.T)[1].T @ factor
         projected = self.points.project(factor)
-        if self._fixed is not None:
-            projected = np.hstack([projected, self._fixed])
+        if self._stacked is not None:
+            self._stacked[:, : len(factor)], projected = projected[:, : len(factor)], self._stacked
         to_targets = self.points.workers.map(
             lambda rows: self.targets.part(rows).squared_distances(projected), self.points.blocks
         )
@@ -129,10 +131,10 @@ class ImpostorHinge:
         self._stored, is_whole = stored, is_complete and not is_draft
         if not is_complete:
             self._allowance = min(2 * self._allowance, self._most)
-        if self._fixed is None and not is_whole:
+        if self._stacked is None and not is_whole:
             return None
         distances = workers.map(lambda pairs: pairs.squared_distances(projected), stored)
-        if self._fixed is not None:
+        if self._stacked is not None:
             moving = self.points.project(factor)
             own = workers.map(lambda pairs: pairs.squared_distances(moving), stored)
             self._offsets = list(map(np.subtract, distances, own))

@@ -112,13 +112,17 @@ class LargeMargin:
     def _width(self) -> float:
         return self.smoothing * self.hinge.margin
 
-    def _point(self, factor: Array, sums: HingeSums, other_gradient: Array | float) -> MarginPoint:
-        base, weight = self._value(factor, 0), self.largest_multiplier(self.lowest_known)
+    def _point(
+        self, factor: Array, sums: HingeSums, gradient: Array | float, base: float | None = None
+    ) -> MarginPoint:
+        """Add the hinge to the other terms, which have this gradient and the value ``base``."""
+        base = self._value(factor, 0) if base is None else base
+        weight = self.largest_multiplier(self.lowest_known)
         return MarginPoint(
             factor,
             value=base + weight * sums.smoothed,
             exact=base + self.push * sums.exact,
-            gradient=weight * sums.gradient + other_gradient,
+            gradient=weight * sums.gradient + gradient,
             offset=weight * self.hinge.margin * sums.slopes,
             tangent=weight * sums.tangent,
             smoothing_gap=self.push * sums.exact - weight * sums.tangent,

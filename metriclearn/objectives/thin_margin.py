@@ -79,11 +79,11 @@ class GrowingMargin(ThinMargin):
     n_reviews: int = 0
     is_convex = True
 
-    def with_bulk(self, matrix: Array) -> Self:
+    def with_bulk(self, matrix: Array, rank: int) -> Self:
         if not self.penalty.alpha:
             return self
         bulk = Bulk.of(matrix)
-        return replace(self, hinge=self.hinge.with_fixed(bulk.factor), bulk=bulk)
+        return replace(self, hinge=self.hinge.with_fixed(bulk.factor, rank), bulk=bulk)
 
     def starting_at(self, start: Array) -> tuple[Self, Array]:
         """Split the matrix of any factor into a bulk and a thin factor."""
@@ -94,16 +94,17 @@ class GrowingMargin(ThinMargin):
         rest = np.minimum(values, values[rank]) * bool(alpha)
         rest[:rank] *= 0.9  # L-BFGS cannot revive a zero row
         factor = (axes * np.sqrt(values - rest))[:, :rank].T
-        return self.with_bulk(axes * rest @ axes.T), factor
+        return self.with_bulk(axes * rest @ axes.T, rank), factor
 
     def whole(self, factor: Array) -> Array:
         return factor if self.bulk is None else np.vstack([factor, self.bulk.factor])
 
-    def _value(self, factor: Array, hinge: float) -> float:
+    def _value(self, factor: Array, hinge: float, upper: Array | None = None) -> float:
         if self.bulk is None:
             return super()._value(factor, hinge)
         alpha, precision = self.penalty
-        volume = log_det(self.bulk.beside(factor)[1]) + log_det(self.bulk.factor)
+        upper = self.bulk.beside(factor)[1] if upper is None else upper
+        volume = log_det(upper) + log_det(self.bulk.factor)
         linear = np.vdot(factor, factor) + np.trace(self.bulk.matrix) + self.push * hinge
         return max(float(linear - alpha * (volume + np.log(precision).sum() + len(precision))), 0.0)
 
@@ -113,7 +114,7 @@ class GrowingMargin(ThinMargin):
             return self._point(factor, sums, factor)
         relative, upper = self.bulk.beside(factor)
         barrier = self.penalty.alpha * cho_solve((upper, False), relative, check_finite=False)
-        return self._point(factor, sums, factor - barrier)
+        return self._point(factor, sums, factor - barrier, self._value(factor, 0, upper))
 
     def factor_gradient(self, point: MarginPoint) -> Array:
         return 2 * point.gradient
@@ -154,7 +155,7 @@ class GrowingMargin(ThinMargin):
         if self.bulk:
             # The whole way to the bulk that this gradient asks for would overshoot.
             wanted = axes * np.sqrt(self.penalty.alpha / np.maximum(slopes, floor))
-            following = following.with_bulk((self.bulk.matrix + wanted @ wanted.T) / 2)
+            following = following.with_bulk((self.bulk.matrix + wanted @ wanted.T) / 2, len(factor))
         return following, factor, bound
 
 

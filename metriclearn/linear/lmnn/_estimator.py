@@ -58,7 +58,7 @@ class Passes(Protocol):
 
     def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution: ...
     def from_features(self, components: Array) -> Array: ...
-    def components(self, factor: Array) -> Array: ...
+    def to_features(self, factor: Array, is_last: bool) -> Array: ...
 
 
 @estimator_parameters
@@ -189,10 +189,10 @@ class BaseLMNN(IterativeLearner):
             if is_last or (solution.objective == 0 and passes.is_whole):  # nothing is left to rank
                 break
             if not settings.is_low_rank:  # each wide map would add much to a saved file
-                earlier.append(passes.components(factor))
+                earlier.append(passes.to_features(factor, is_last=False))
         self._earlier_passes: list[Array] = earlier
         self.anchors_ = anchors
-        return passes.components(solution.factor), solution, passes.history
+        return passes.to_features(solution.factor, is_last=True), solution, passes.history
 
 
 class LMNN(BaseLMNN):

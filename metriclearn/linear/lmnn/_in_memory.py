@@ -50,5 +50,5 @@ class InMemory:
     def from_features(self, components: Array) -> Array:
         return self._solver.from_features(components)
 
-    def components(self, factor: Array) -> Array:
-        return self._solver.components(factor)
+    def to_features(self, factor: Array, is_last: bool) -> Array:
+        return self._solver.components(factor) if is_last else self._solver.to_features(factor)

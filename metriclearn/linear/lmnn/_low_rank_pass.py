@@ -40,6 +40,9 @@ class LowRankSolver:
         is_whole = len(factor) == self._rank and np.linalg.cond(factor @ factor.T) < 1e6
         return factor if is_whole else self._directions.independent(factor, self._rank)
 
+    def to_features(self, factor: Array) -> Array:
+        return self._rows.to_features(factor, len(factor))
+
     def components(self, factor: Array) -> Array:
         return components_of(self._rows, factor, self.settings.n_components)
 

@@ -1,13 +1,16 @@
 """One pass of LMNN: the problem for fixed targets, from whitening to a solved map."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from scipy import sparse
 
 from metriclearn._linalg import principal_axes, psd_factor
+from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples
 from metriclearn.backends import open_backend
 from metriclearn.constraints import ClassRanges
@@ -109,10 +112,19 @@ class PassSolver:
         return None
 
     def mapped(self, factor: Array | None) -> Samples:
-        return self.working.rows if factor is None else self.working.rows @ factor.T
+        rows = self.working.rows
+        if factor is None or sparse.issparse(rows):
+            return rows if factor is None else rows @ factor.T
+        out = np.empty((len(rows), len(factor)))
+        blocks = row_blocks(len(rows), max(1024, 2**24 // factor.size))
+        self.workers.map(lambda block: np.matmul(rows[block], factor.T, out=out[block]), blocks)
+        return out
 
     def from_features(self, components: Array) -> Array:
         return self.working.from_features(components)
+
+    def to_features(self, factor: Array) -> Array:
+        return self.working.to_features(factor)
 
     def components(self, factor: Array) -> Array:
         return self.working.components(factor, self.settings.n_components)
@@ -225,13 +237,15 @@ class PassSolver:
                 damping = 0.4 if alpha else 0.1  # without a prior, many rows must die out
                 if start is None or not start.any():
                     first = starting_factor(FIRST_RANK)
-                    objective = growing.with_bulk(alpha * np.eye(n_dims))
+                    objective = growing.with_bulk(alpha * np.eye(n_dims), FIRST_RANK)
                 else:
                     objective, first = growing.starting_at(start)
             else:
                 first, objective = starting_factor(rank), objective if rank == n_dims else thin
             optimiser, is_warm = LBFGS(first.shape, damping=damping), start is not None
-            return minimise_in_rounds(objective, optimiser, first, *limits, is_warm, needs_proof)
+            # Between thin steps, BLAS's idle threads would only slow the pool.
+            with self.workers.blas_threads(False) if len(first) < n_dims < 2048 else nullcontext():
+                return minimise_in_rounds(objective, optimiser, first, *limits, is_warm, needs_proof)
         first = starting_factor(n_dims)
         if self.settings.solver == "cvxpy":
             solve = partial(self._solve_conic, whitening.basis)

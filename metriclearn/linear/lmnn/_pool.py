@@ -97,7 +97,7 @@ class Pool:
     def from_features(self, components: Array) -> Array:
         return components
 
-    def components(self, factor: Array) -> Array:
+    def to_features(self, factor: Array, is_last: bool) -> Array:
         return factor
 
     def first_map(self) -> None:
