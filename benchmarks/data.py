@@ -10,6 +10,7 @@ from sklearn import datasets
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 from sklearn.model_selection import StratifiedShuffleSplit, train_test_split
+from sklearn.preprocessing import normalize
 
 ACCURACY_SETS = [
     *("iris", "wine", "breast_cancer", "digits", "balance", "pendigits", "letter"),
@@ -124,6 +125,15 @@ def gaussian_classes(n_rows: int, n_features: int, apart: float) -> dict[str, An
     generator, y = np.random.default_rng(0), np.arange(n_rows) % 10
     means = apart * generator.normal(size=(10, n_features))
     return {"X": means[y] + generator.normal(size=(n_rows, n_features)), "y": y}
+
+
+def embeddings(n_rows: int, n_features: int) -> dict[str, Any]:
+    """Unit rows in 50 classes, whose variance falls as 1 / k along the k-th of some random axes."""
+    generator, y = np.random.default_rng(0), np.arange(n_rows) % 50
+    axes = np.linalg.qr(generator.normal(size=(n_features, n_features)))[0]
+    axes /= np.sqrt(np.arange(1, n_features + 1))[:, None]
+    means = 0.25 * generator.normal(size=(50, n_features))
+    return {"X": normalize((means[y] + generator.normal(size=(n_rows, n_features))) @ axes), "y": y}
 
 
 def sparse_topics(n_rows: int, n_features: int) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class TorchHinge(MovedHinge):
         table = np.zeros(is_target.shape, np.int64)
         table[is_target] = local.targets.partners
         self._targets, self._is_target = self._tensor(table), self._tensor(is_target)
-        self._allowance, self._most = FIRST_ALLOWANCE, most_pairs(len(counts))
+        self._allowance, self._most = FIRST_ALLOWANCE, most_pairs(len(counts), n_dims)
         self._stored: Tensor | None = None
 
     def _tensor(self, values: Array) -> Tensor:

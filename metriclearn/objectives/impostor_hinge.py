@@ -22,8 +22,9 @@ SLACK = 0.1
 FIRST_ALLOWANCE = 32
 
 
-def most_pairs(n_rows: int) -> int:
-    return max(MOST_PAIRS_PER_ROW, MOST_PAIRS_IF_FEW_ROWS // n_rows)
+def most_pairs(n_anchors: int, n_dims: int) -> int:
+    """Allow wide rows more pairs, which then take less memory than the rows, and longer to find."""
+    return max(MOST_PAIRS_PER_ROW, 2 * n_dims, MOST_PAIRS_IF_FEW_ROWS // n_anchors)
 
 
 class ImpostorHinge:
@@ -47,7 +48,7 @@ class ImpostorHinge:
         self.points, self.margin = points, margin
         self.covariance, self.class_ranges, self.groups = covariance, class_ranges, groups
         self.targets, self._n_targets = targets, np.diff(targets.starts)
-        self._allowance, self._most = FIRST_ALLOWANCE, most_pairs(points.n_rows)
+        self._allowance, self._most = FIRST_ALLOWANCE, most_pairs(self.n_anchors, points.n_dims)
         # None means that impostors are too many to store, and are found again at each evaluation.
         self._stored: list[PairList] | None = None
         self._is_first = True
@@ -125,7 +126,7 @@ class ImpostorHinge:
         if not is_complete and self._allowance == self._most:
             return self.total(factor)
         stored = [pairs.part(rows) for rows in self.points.blocks]
-        if earlier and sum(len(part.partners) for part in earlier) < self._most * len(projected):
+        if earlier and sum(len(part.partners) for part in earlier) < self._most * self.n_anchors:
             both = list(zip(earlier, stored, strict=True))
             stored = workers.map(lambda parts: merged(self.class_ranges, *parts), both)
         self._stored, is_whole = stored, is_complete and not is_draft

@@ -35,6 +35,9 @@ from metriclearn.solvers.projected_gradient import ProjectedGradient
 from metriclearn.solvers.solution import History, Solution
 from metriclearn.solvers.working_set import minimise_in_rounds
 
+# A pass that only ranks neighbours sums its hinge over between this many anchors and twice as many.
+RANKING_ANCHORS = 10_000
+
 
 class Supervision(Protocol):
     """The targets and the triplets of one pass."""
@@ -160,7 +163,10 @@ class PassSolver:
             penalty = LogDetPenalty(self.settings.alpha, whitening.precision)
             size = np.sqrt(self.settings.margin * len(pairs))
             first = None if start is None else start @ whitening.inverse
+            push = self.settings.push_weight
             if isinstance(hinge, ImpostorHinge):
+                if not needs_proof and (step := hinge.n_anchors // RANKING_ANCHORS) > 1:
+                    hinge, push = hinge.on_every(step), step * push
                 if (step := _sampling_step(hinge)) > 1 or first is not None:
                     hinge.expect_few_changes()
                 if step > 1 and first is None:
@@ -171,13 +177,13 @@ class PassSolver:
                         self.settings._replace(max_iter=min(self.settings.max_iter, 30)),
                     )
                     sampled = LargeMargin(
-                        hinge.on_every(step), step * self.settings.push_weight, penalty
+                        hinge.on_every(step), step * push, penalty
                     )
                     first = rough._minimise(
                         sampled, whitening, covariance, None, size, 0.1, False
                     ).factor
                 hinge = self.backend(hinge, whitening.basis)
-            objective = LargeMargin(hinge, self.settings.push_weight, penalty)
+            objective = LargeMargin(hinge, push, penalty)
             solution = self._minimise(
                 objective, whitening, covariance, first, size, tol, needs_proof
             )
