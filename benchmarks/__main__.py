@@ -22,7 +22,7 @@ from benchmarks.suites import (
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(lmnn.lmnn_speed, lmnn.lmnn_scale),
+        *(lmnn.lmnn_speed, lmnn.lmnn_text, lmnn.lmnn_scale),
         *(mmc.mmc_speed, mmc.mmc_clustering),
         *(accuracy.accuracy, accuracy.kernel_scale),
         no_learning.few_pairs,

@@ -176,9 +176,7 @@ class PassSolver:
                         History(),
                         self.settings._replace(max_iter=min(self.settings.max_iter, 30)),
                     )
-                    sampled = LargeMargin(
-                        hinge.on_every(step), step * push, penalty
-                    )
+                    sampled = LargeMargin(hinge.on_every(step), step * push, penalty)
                     first = rough._minimise(
                         sampled, whitening, covariance, None, size, 0.1, False
                     ).factor
@@ -251,7 +249,9 @@ class PassSolver:
             optimiser, is_warm = LBFGS(first.shape, damping=damping), start is not None
             # Between thin steps, BLAS's idle threads would only slow the pool.
             with self.workers.blas_threads(False) if len(first) < n_dims < 2048 else nullcontext():
-                return minimise_in_rounds(objective, optimiser, first, *limits, is_warm, needs_proof)
+                return minimise_in_rounds(
+                    objective, optimiser, first, *limits, is_warm, needs_proof
+                )
         first = starting_factor(n_dims)
         if self.settings.solver == "cvxpy":
             solve = partial(self._solve_conic, whitening.basis)
