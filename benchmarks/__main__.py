@@ -7,6 +7,7 @@ from benchmarks.data import DataSets
 from benchmarks.report import RESULTS
 from benchmarks.suites import (
     accuracy,
+    clustering,
     faces,
     lmnn,
     matching,
@@ -23,7 +24,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(lmnn.lmnn_speed, lmnn.lmnn_text, lmnn.lmnn_scale),
-        *(mmc.mmc_speed, mmc.mmc_clustering),
+        *(mmc.mmc_speed, clustering.clustering),
         *(accuracy.accuracy, accuracy.kernel_scale),
         no_learning.few_pairs,
         *(networks.networks, networks.few_examples, networks.formulae, networks.auxiliary_targets),

@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from metriclearn import constraints, distances, metrics
+from metriclearn.clustering import ConstrainedKMeans
 from metriclearn.export import export_onnx
 from metriclearn.gallery import Gallery
 from metriclearn.linear import (
@@ -56,6 +57,7 @@ __all__ = [
     "RFM",
     "SCML",
     "SDML",
+    "ConstrainedKMeans",
     "Covariance",
     "Gallery",
     "KernelLMNN",

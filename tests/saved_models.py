@@ -48,6 +48,7 @@ MODELS = {
     "LMNNCV": (lambda: ml.LMNNCV(2, alphas=[1, 10], max_passes=1).fit(FRAME, Y), FRAME),
     "MMCCV": (lambda: ml.MMCCV(n_neighbors=[None, 3], alphas=2, random_state=0).fit(X, Y), X),
     "KernelLMNN": (lambda: ml.KernelLMNN(n_steps=2).fit(FRAME, Y), FRAME),
+    "clusters": (lambda: ml.ConstrainedKMeans(3).fit(X, INDICES[:9], SAME[:9]), X),
     "RFM": (lambda: ml.RFM(n_steps=2).fit(X, Y), X),
     "table": (lambda: ml.MetricClassifier(n_steps=2).fit(FRAME, Y), FRAME),
     "table_vote": (lambda: ml.MetricRegressor(ml.RCA(), rule="knn", n_steps=2).fit(X, Y), X),
@@ -73,6 +74,7 @@ MODELS = {
 }
 SINCE_FORMAT_2 = [
     "KernelLMNN",
+    "clusters",
     "matcher",
     "prototypes",
     "LMNNCV",

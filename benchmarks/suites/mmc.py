@@ -1,10 +1,6 @@
-"""MMC's time and memory, and what it does for k-means."""
+"""MMC's time and memory."""
 
 import numpy as np
-from sklearn.cluster import KMeans
-from sklearn.metrics import adjusted_rand_score
-from sklearn.model_selection import train_test_split
-from sklearn.preprocessing import scale
 
 from benchmarks.data import WARM_UP, DataSets, gaussian_classes, with_pairs
 from benchmarks.judges import mmc_objective
@@ -34,22 +30,3 @@ def mmc_speed(data: DataSets) -> str:
     rows.append(["Gaussian, 100,000 × 64", "1,000,000", "metriclearn", *timing])
     header = ["Set", "Pairs", "Library", "Seconds", "Ratio", "Peak MB", "Above the optimum"]
     return table(header, rows)
-
-
-def mmc_clustering(data: DataSets) -> str:
-    rows = []
-    for name in ("iris", "wine", "breast_cancer", "digits"):
-        arrays = data.arrays(name)
-        noise = np.random.default_rng(0).normal(0, 3, (len(arrays["y"]), 20))
-        X, X_test, y, y_test = train_test_split(
-            np.hstack([scale(arrays["X"]), noise]),
-            arrays["y"],
-            test_size=0.5,
-            stratify=arrays["y"],
-            random_state=0,
-        )
-        L = run("linear.ours", {"X": X, "y": y}, repeat=False, learner="MMC")["L"]
-        k_means = KMeans(len(set(y)), n_init=10, random_state=0)
-        found = map(k_means.fit_predict, (X_test, scale(X_test), X_test @ L.T))
-        rows.append([name, *(f"{adjusted_rand_score(y_test, labels):.2f}" for labels in found)])
-    return table(["Set", "Euclidean", "Standardised", "`MMC()`"], rows)

@@ -16,6 +16,7 @@ from metriclearn.persistence._migrations import Fields, digested_fields, migrate
 _OWN = {
     "metriclearn.linear": linear.__all__,
     "metriclearn.deep": ["Augmentation", "CrossDomainSiamese", "Pretrained", "Siamese"],
+    "metriclearn.clustering": ["ConstrainedKMeans"],
     "metriclearn.faces": ["FaceEncoder"],
     "metriclearn.matching": ["RecordMatcher", "Layout", "Records", "Scorer"],
     "metriclearn.prototypes": ["PrototypeClassifier"],
