@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     )
     from metriclearn.faces import FaceEncoder as FaceEncoder
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 # The names that need an extra are left out, so that ``import *`` works without it.
 __all__ = [
     "ITML",
