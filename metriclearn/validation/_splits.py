@@ -88,21 +88,18 @@ def hold_out_members(pairs: Array, fraction: float, generator: np.random.Generat
     return Split(np.flatnonzero(n_held == 0), np.flatnonzero(n_held == 2))
 
 
-def time_folds(times: Array, n_folds: int, units: Array | None = None) -> list[Split]:
+def time_folds(times: Array, n_folds: int) -> list[Split]:
     """Split so that each fold learns from the past, and holds out the stretch that follows.
 
-    Equal times stay together. A later row of a unit that the fold has learned from is not used.
+    Equal times stay together.
     """
     moments, steps = np.unique(times, return_inverse=True)
     if (n_folds := min(n_folds, len(moments) - 1)) < 2:
         raise ValueError(f"Splitting by time needs at least 3 distinct times, not {len(moments)}.")
-    folds = []
-    for past, stretch in TimeSeriesSplit(n_folds).split(moments):
-        is_past, is_held = steps <= past[-1], np.isin(steps, stretch)
-        if units is not None:
-            is_held &= ~np.isin(units, units[is_past])
-        folds.append(Split(np.flatnonzero(is_past), np.flatnonzero(is_held)))
-    return [fold for fold in folds if len(fold.held)]
+    return [
+        Split(np.flatnonzero(steps <= past[-1]), np.flatnonzero(np.isin(steps, stretch)))
+        for past, stretch in TimeSeriesSplit(n_folds).split(moments)
+    ]
 
 
 def splits_from(

@@ -80,13 +80,11 @@ def test_a_hold_out_leaves_enough_on_both_sides():
 
 @given(seeds)
 def test_time_folds_learn_only_from_the_past(seed):
-    rng = np.random.default_rng(seed)
-    times, units = rng.integers(12, size=80), rng.integers(200, size=80)
-    folds = time_folds(times, 3, units)
-    assert folds
+    times = np.random.default_rng(seed).integers(12, size=80)
+    folds = time_folds(times, 3)
+    assert len(folds) == 3
     for training, held in folds:
         assert times[training].max() < times[held].min()
-        assert not set(units[training]) & set(units[held])
 
 
 @pytest.mark.parametrize(
