@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
@@ -16,6 +16,8 @@ from sklearn.utils.extmath import randomized_svd
 from metriclearn._linalg import stable_keys
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples
+from metriclearn.constraints import linked_groups
+from metriclearn.distances import nearest_neighbors
 from metriclearn.tables._coding import LEAST_DEVIATION, CategoryCode
 from metriclearn.validation import assured_gain
 
@@ -24,15 +26,30 @@ MOST_TERMS, MOST_TEXTS, MOST_SCORES, MOST_LEVELS, N_FOLDS = 20_000, 30_000, 32, 
 LUCK_RISK = 1e-3
 # Parts of words catch typos, compounds and model numbers. Longer texts have words enough.
 MOST_WORDS_FOR_CHARACTERS = 20
+# Texts with one target are edits of each other from this cosine on, in TF-IDF and in an embedding.
+EDIT_COSINES = 0.8, 0.95
+# More edits than this are rather a template, which new rows will follow too.
+MOST_EDITS = 20
 ANALYZERS: dict[str, Any] = {
     "word": {"token_pattern": r"\w+", "ngram_range": (1, 2)},
     "char_wb": {"ngram_range": (3, 4)},
 }
 
 
-def _vectorizer(analyzer: str, **options: Any) -> TfidfVectorizer:
-    options |= ANALYZERS[analyzer] | {"strip_accents": "unicode", "dtype": np.float32}
-    return TfidfVectorizer(analyzer=analyzer, sublinear_tf=True, **options)
+def _counter(analyzer: str, terms: list[str] | None = None) -> CountVectorizer:
+    options = ANALYZERS[analyzer] | {"strip_accents": "unicode", "dtype": np.float32}
+    return CountVectorizer(analyzer=analyzer, vocabulary=terms, **options)
+
+
+def _count_terms(counter: CountVectorizer, texts: Array) -> Samples:
+    """Count the counter's terms, or all if it has none. Each distinct word is cut up only once."""
+    count = counter.fit_transform if counter.vocabulary is None else counter.transform
+    if counter.analyzer == "word":
+        return count(texts)
+    split = [text.split() for text in texts]
+    places, words = pd.factorize(np.array([word for each in split for word in each], object))
+    arrays = np.ones(len(places), np.float32), places, np.cumsum([0, *map(len, split)])
+    return sparse.csr_array(arrays, (len(texts), len(words))) @ sparse.csr_array(count(words))
 
 
 class Texts(NamedTuple):
@@ -93,15 +110,12 @@ class TextCode:
         units = np.arange(len(texts))
         if groups is not None:
             units = pd.Series(groups).groupby(places).first().to_numpy()
-        folds = units % N_FOLDS
-        fitted = {} if encoder else _fit_vectorizers(texts, places, groups)
-        if not (encoder or fitted):
+        terms, idf = ({}, {}) if encoder else _learn_terms(texts, places, groups)
+        if not (encoder or terms):
             return None
-        terms = {name: each.get_feature_names_out().tolist() for name, each in fitted.items()}
-        idf = {name: each.idf_ for name, each in fitted.items()}
-        nothing = np.empty(0), np.empty(0)
+        nothing = np.empty(0)
         levels = CategoryCode.learn(values, weights, MOST_LEVELS, groups)
-        code = cls(terms, idf, *nothing, keys, folds.astype(np.int8), levels)
+        code = cls(terms, idf, nothing, nothing, keys, nothing, levels)
 
         vectors = code._vectors(texts[:MOST_TEXTS], encoder)
         totals = np.bincount(places, weights / weights.mean())[:MOST_TEXTS]
@@ -112,22 +126,26 @@ class TextCode:
         if targets is not None:
             sums = [np.bincount(places, each * weights / weights.mean()) for each in targets.T]
             means = np.column_stack(sums)[:MOST_TEXTS] / totals[:, None]
+            if groups is None:
+                units[:MOST_TEXTS] = _originals(vectors, means, EDIT_COSINES[encoder is not None])
             scorers = _fit_scorers(vectors, means, totals, units[:MOST_TEXTS])
-        code = replace(code, axes=axes, scorers=scorers)
+        code = replace(code, axes=axes, scorers=scorers, folds=(units % N_FOLDS).astype(np.int8))
         parts = np.hsplit(code._mapped(vectors, keys[:MOST_TEXTS]), [axes.shape[1]])
         topic, score = (max(_deviation(part, totals), LEAST_DEVIATION) for part in parts)
         return replace(code, axes=axes / np.float32(topic), scorers=scorers / np.float32(score))
 
     @cached_property
-    def _vectorizers(self) -> list[TfidfVectorizer]:
-        vectorizers = [_vectorizer(name, vocabulary=terms) for name, terms in self.terms.items()]
-        for vectorizer, name in zip(vectorizers, self.terms, strict=True):
-            vectorizer.idf_ = self.idf[name]
-        return vectorizers
+    def _counters(self) -> dict[str, CountVectorizer]:
+        return {name: _counter(name, terms) for name, terms in self.terms.items()}
+
+    def _tf_idf(self, analyzer: str, texts: Array) -> Samples:
+        weighting = TfidfTransformer(sublinear_tf=True)
+        weighting.idf_ = self.idf[analyzer]
+        return weighting.transform(_count_terms(self._counters[analyzer], texts))
 
     def _vectors(self, texts: Array, encoder: Any) -> Samples:
         if self.terms:
-            parts = [each.transform(texts) for each in self._vectorizers]
+            parts = [self._tf_idf(analyzer, texts) for analyzer in self.terms]
             return normalize(sparse.hstack(parts, "csr"))
         return normalize(encoder.transform(list(texts))).astype(np.float32)
 
@@ -149,6 +167,22 @@ class TextCode:
         topics = [f"topic {number + 1}" for number in range(self.axes.shape[1])]
         scores = [f"score {number + 1}" for number in range(self.scorers.shape[2])]
         return topics + scores + self.levels.suffixes()
+
+
+def _originals(vectors: Samples, targets: Array, least_cosine: float) -> Array:
+    """Number each text by the first of its edits, which would tell its target to a scorer."""
+    each = np.arange(len(targets))
+    if len(each) < 2:
+        return each
+    directions = np.random.default_rng(0).standard_normal((vectors.shape[1], 64), np.float32)
+    points = normalize(vectors @ directions)
+    nearest = nearest_neighbors(points, None, min(3, len(each) - 1), n_jobs=1)[1]
+    pairs = np.column_stack([each.repeat(nearest.shape[1]), nearest.ravel()])
+    pairs = pairs[np.isclose(*targets[pairs.T]).all(axis=1)]
+    first, second = (sparse.csr_array(vectors[rows]) for rows in pairs.T)
+    sets = linked_groups(pairs[(first * second).sum(axis=1) >= least_cosine], len(each))
+    _, firsts, sets, sizes = np.unique_all(sets)
+    return np.where(sizes[sets] <= MOST_EDITS, firsts[sets], each)
 
 
 def _fit_scorers(vectors: Samples, targets: Array, weights: Array, units: Array) -> Array:
@@ -173,8 +207,10 @@ def _deviation(rows: Array, weights: Array) -> float:
     return float(np.sqrt(weights @ squares.sum(axis=1) / weights.sum()))
 
 
-def _fit_vectorizers(texts: Array, places: Array, groups: Array | None) -> dict[str, Any]:
-    """Keep the terms that two rows have, or two groups, so that no term names a group."""
+def _learn_terms(
+    texts: Array, places: Array, groups: Array | None
+) -> tuple[dict[str, list[str]], dict[str, Array]]:
+    """Return the terms that two rows have, or two groups so that none names one, and their IDF."""
     if groups is None:
         documents = texts[:MOST_TEXTS].repeat(np.bincount(places)[:MOST_TEXTS].clip(max=2))
     else:
@@ -182,8 +218,13 @@ def _fit_vectorizers(texts: Array, places: Array, groups: Array | None) -> dict[
         uses = uses.sort_values("place", kind="stable")[: 2 * MOST_TEXTS]
         documents = pd.Series(texts[uses.place]).groupby(uses.group.to_numpy()).agg(" ".join)
     is_short = np.mean([text.count(" ") for text in texts]) < MOST_WORDS_FOR_CHARACTERS
-    fitted = {}
+    terms, idf = {}, {}
     for name in ANALYZERS if is_short else ["word"]:
         with suppress(ValueError):  # no term is left
-            fitted[name] = _vectorizer(name, min_df=2, max_features=MOST_TERMS).fit(documents)
-    return fitted
+            counts = _count_terms(counter := _counter(name), documents)
+            shared = np.flatnonzero(np.bincount(counts.indices) > 1)
+            totals = np.bincount(counts.indices, counts.data)[shared]
+            kept = np.sort(shared[np.argsort(-totals, kind="stable")[:MOST_TERMS]])
+            idf[name] = TfidfTransformer().fit(counts[:, kept]).idf_
+            terms[name] = counter.get_feature_names_out()[kept].tolist()
+    return terms, idf

@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings, strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 
 from metriclearn import MetricClassifier, MetricRegressor, Pretrained, TableEncoder, load, save
+from metriclearn.tables._text_coding import TextCode
 from tests.deep.test_pretrained import TEXT, checkpoint
 
 
@@ -50,6 +51,16 @@ def test_words_are_text_and_codes_are_not(make, kind):
     table = pd.DataFrame({"a": list(map(make, range(100))), "b": range(100)})
     assert TableEncoder().fit(table).kinds_["a"] == kind
     assert TableEncoder(kinds={"a": "text"}).fit(table).kinds_["a"] == "text"
+
+
+def test_the_parts_of_words_are_weighted_as_scikit_learn_does():
+    texts = np.array([*X.review[:40], "Café  café\tCAFE a", "cafés a", ""], object)
+    code = TextCode.learn(texts, np.ones(43), None, None, 2, None)
+    options = {"strip_accents": "unicode", "sublinear_tf": True, "min_df": 2}
+    oracle = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 4), **options).fit(texts)
+    for asked in (texts, [""]):
+        found = code._tf_idf("char_wb", asked)
+        assert_allclose(found.toarray(), oracle.transform(asked).toarray(), atol=1e-6)
 
 
 @pytest.mark.parametrize("n_words", [6, 21])
