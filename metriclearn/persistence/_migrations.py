@@ -178,6 +178,7 @@ def _table_predictor_to_3(parameters: Fields, state: Fields) -> tuple[Fields, Fi
         distances = nearest_neighbors(points, points[:: 1 + len(points) // 500], 2)[0][:, 1]
         state["_reach"], state["_cells"] = tables.Reach.learn(distances, distances, points, 0), {}
         state["_weights"], state["_units"] = np.ones(len(points)), np.arange(len(points))
+        state["_surprises"] = np.zeros(state["n_features_in_"])
     return parameters, state
 
 

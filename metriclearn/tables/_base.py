@@ -23,6 +23,7 @@ from metriclearn._validation import (
 from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.distances import nearest_neighbors
 from metriclearn.kernel_machine import KernelMachine, Targets
+from metriclearn.tables._blanks import blank_cells, learn_surprises
 from metriclearn.tables._column_shares import column_importances, distance_shares
 from metriclearn.tables._encoder import TableEncoder
 from metriclearn.tables._evidence import Evidence, Queries
@@ -49,7 +50,7 @@ STORED: tuple[str, ...] = (
     *("n_features_in_", "encoder_", "learner_", "rule_", "validation_errors_", "time_"),
     *("n_neighbors_", "bandwidth_", "exponent_", "ridge_", "feature_importances_"),
     *("n_outputs_", "_rows", "_points", "_places", "_labels", "_predictor", "_calibration"),
-    *("_cells", "_weights", "_units", "_timeline", "_reach"),
+    *("_cells", "_weights", "_units", "_timeline", "_reach", "_surprises"),
 )
 
 
@@ -94,7 +95,7 @@ class MetricPredictor(MetricLearner):
     def _as_targets(self, y: Array, weights: Array) -> Targets:
         raise NotImplementedError
 
-    def _screen(self, rows: Array, y: Array, weights: Array) -> Array:
+    def _screen(self, rows: Array, y: Array, weights: Array, times: Array | None) -> Array:
         """Return the weights, with 0 for any row that is not to be learned from."""
         return weights
 
@@ -164,9 +165,10 @@ class MetricPredictor(MetricLearner):
             group_columns = [name for name in group_columns if name not in asked]
             self._rows, locations = self._fit_encoder(X, outputs, weights, codes, group_columns)
             self._cells = plain_cells(frame, self.encoder_.kinds_, group_columns)
-            self._timeline = Timeline.find(self.time, self.encoder_, locations[weights > 0])
+            self._timeline = Timeline.find(self.time, self.encoder_, self._rows, locations, weights)
             self.time_ = self._timeline and list(self.encoder_.kinds_)[self._timeline.place]
-            weights = self._screen(self._rows, outputs, weights)
+            times = self._timeline.training_times(locations) if self._timeline else None
+            weights = self._screen(self._rows, outputs, weights, times)
             kept, self._places, self._units = arrange(self._rows, outputs, weights, codes)
             self._rows, is_used = self._rows[kept], self._places >= 0
             weights = np.bincount(self._places[is_used], weights[is_used])
@@ -174,7 +176,8 @@ class MetricPredictor(MetricLearner):
             self._weights, generator = targets.weights, make_generator(self.random_state)
             selection = select(self._rows, targets, self, generator, workers)
             self._keep(selection, weights)
-            times = locations[kept, self._timeline.place] if self._timeline else None
+            self._surprises = learn_surprises(self.encoder_, self._rows, self._units)
+            times = None if times is None else times[kept]
             evidence = self._gather_evidence(selection, targets, times, generator, workers)
             self._reach = evidence.reach
             self._calibration = self._calibrate(evidence, workers)
@@ -200,7 +203,7 @@ class MetricPredictor(MetricLearner):
             forecasts = forecast(self._timeline, times, *training, generator, workers)
         later = forecasts.late().distances if forecasts else remoteness
         reach = Reach.learn(remoteness, later, points, strangers.distance)
-        standing = reach.novelty(remoteness), remoteness, zeros, zeros, zeros
+        standing = reach.novelty(remoteness), remoteness, zeros, zeros, zeros, zeros
         queries = Queries(points[held], selection.scores, nearest, *standing)
         return Evidence(points, targets, held, queries, reach, strangers, forecasts)
 
@@ -296,18 +299,22 @@ class MetricPredictor(MetricLearner):
         points, reach = self._embed_encoded(rows), self._reach
         distances, nearest = self._nearest_supports(points)
         horizons, beyond = self._horizons(locations), overshoots(locations)
-        if (
-            self._timeline
-        ):  # later rows have their own calibration, which allows for the usual drift
-            beyond[:, self._timeline.columns] = 0
+        if self._timeline:
+            # Later rows have their own calibration, which allows for the usual drift.
+            beyond[np.ix_(horizons > 0, self._timeline.columns)] = 0
             distances[horizons > 0] /= reach.drift
         effects = np.sqrt(self.feature_importances_)
         remoteness = reach.remoteness(distances, beyond * np.clip(2 * effects, LEAST_EFFECT, 1))
         novelty = reach.novelty(remoteness)
         remoteness *= self.novelty_fallback
         overshoot = (beyond * effects).max(axis=1) * (horizons == 0) * self.novelty_fallback
-        standing = novelty, remoteness, reach.unknown_share(remoteness), overshoot, horizons
+        surprises = self._surprising_cells(rows, locations) * self.novelty_fallback
+        unknown, blank = reach.unknown_share(remoteness), surprises**2 @ self.feature_importances_
+        standing = novelty, remoteness, unknown, blank[:, None], overshoot, horizons
         return Queries(points, self._scores(points), nearest, *standing)
+
+    def _surprising_cells(self, rows: Array, locations: Array) -> Array:
+        return blank_cells(self.encoder_, rows, locations) * self._surprises
 
     def novelty(self, X: SamplesLike) -> Array:
         """Score how unlike the training rows each row is.
@@ -323,10 +330,12 @@ class MetricPredictor(MetricLearner):
             The share of held-out rows that lay nearer to a training row than this one does, in the
             learned distance. A number far outside its training range counts as distance too. The
             scores are about uniform on new rows like the training rows, and near 1 far from them.
+            A new level or a gap scores near 1 too, in a column where held-out rows had none.
         """
         rows, locations = self._encode(X)
         distances = self._nearest_supports(self._embed_encoded(rows))[0]
-        return self._reach.novelty(self._reach.remoteness(distances, overshoots(locations)))
+        by_distance = self._reach.novelty(self._reach.remoteness(distances, overshoots(locations)))
+        return np.maximum(by_distance, self._surprising_cells(rows, locations).max(axis=1))
 
     @property
     def _n_features_out(self) -> int:

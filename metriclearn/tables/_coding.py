@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from metriclearn._typing import Array
+from metriclearn.tables._strays import time_span
 
 N_INTERVALS = 10
 # A column that is nearly constant is not magnified as far as to a variance of 1.
@@ -77,10 +78,11 @@ class NumberCode:
         deviation = np.sqrt(np.average(squares.sum(axis=1), weights=weights))
         median = distinct[np.searchsorted(np.cumsum(weights), weights.sum() / 2)]
         # A cycle adds nothing to the ramps until the dates have been round it.
+        span = np.ptp(time_span(values)) if is_date else 0
         cycles = [
             cycle
             for cycle, (period, _) in CYCLES.items()
-            if is_date and np.ptp(distinct) > period and np.ptp(_waves(distinct, cycle), 0).any()
+            if span > period and np.ptp(_waves(distinct, cycle), 0).any()
         ]
         scale = 1 / max(float(deviation), LEAST_DEVIATION)
         return cls(knots, n_ramps, scale, float(median), cycles, marks_gaps)

@@ -12,9 +12,10 @@ class Queries(NamedTuple):
     """Rows to answer for: their embeddings, the rule's scores, and where they stand.
 
     ``nearest`` has the nearest training rows of each. ``unknown`` is the share by which an answer
-    falls back on the target's own distribution. ``overshoot`` is the share of the target's range
-    by which it would move if the effect of a number went on past that number's training range.
-    ``horizons`` is 0 but for later rows.
+    falls back on the target's own distribution. ``blank`` is the share of the scores' variance that
+    lies in columns where the row has a surprising blank. ``overshoot`` is the share of the target's
+    range by which an answer would move if the effect of a number went on past that number's
+    training range. ``horizons`` is 0 but for later rows.
     """
 
     points: Array
@@ -23,6 +24,7 @@ class Queries(NamedTuple):
     novelty: Array
     remoteness: Array
     unknown: Array
+    blank: Array
     overshoot: Array
     horizons: Array
 

@@ -220,7 +220,8 @@ class ConformalErrors:
         scores, nearest = queries.scores, self.sizes.nearest(points, queries.points, workers)
         widths = self.usual.bound(coverage) * self.sizes(nearest, scores, queries.novelty)
         plain = self.sizes(nearest, scores)
-        shares = share_between(queries.remoteness, *self.transition), queries.unknown
+        unknown = np.maximum(queries.unknown, np.sqrt(queries.blank))
+        shares = share_between(queries.remoteness, *self.transition), unknown
         wider = self.strangers.half_widths(scores, plain, coverage)
         widths += queries.overshoot[:, None] * np.ptp(self.strangers.quantiles, axis=0)
         for share, goal in zip(shares, wider, strict=True):

@@ -126,4 +126,4 @@ class Probabilities:
         found += share_between(remoteness, *self.transition) * (
             self.strangers(scores, bonus) - found
         )
-        return found + queries.unknown * (self.base_rates - found)
+        return found + np.maximum(queries.unknown, queries.blank) * (self.base_rates - found)

@@ -64,6 +64,7 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
     target_range : "auto", pair or None, default="auto"
         The bounds of predictions and intervals, such as ``(0, None)``. "auto" takes an extreme
         value that many rows have, 0 if no value is past it, and 1 for shares that come close to it.
+        With a time column, an extreme value that only the later half of the rows reach is no bound.
     drop_wild_targets : bool, default=True
         Whether to leave out, with a warning, a few targets that lie beyond all others by three
         times the others' range, unless the columns account for them.
@@ -137,7 +138,7 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
         self._labels = read_numbers(y, len(weights)).copy()
         return self._labels.reshape(len(weights), -1), weights
 
-    def _screen(self, rows: Array, y: Array, weights: Array) -> Array:
+    def _screen(self, rows: Array, y: Array, weights: Array, times: Array | None) -> Array:
         check_flag("drop_wild_targets", self.drop_wild_targets)
         self.wild_rows_ = find_wild_rows(rows, y, weights * self.drop_wild_targets)
         if len(wild := self.wild_rows_):
@@ -148,7 +149,9 @@ class MetricRegressor(RegressorMixin, MetricPredictor):
                 stacklevel=3,
             )
             weights = np.where(np.isin(np.arange(len(y)), wild), 0, weights)
-        self.target_range_ = find_range(self.target_range, y[weights > 0])
+        used = weights > 0
+        is_early = True if times is None else ~(times[used] > np.nanmedian(times[used]))
+        self.target_range_ = find_range(self.target_range, y[used], is_early)
         return weights
 
     def _as_targets(self, y: Array, weights: Array) -> Targets:

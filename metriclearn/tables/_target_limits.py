@@ -7,29 +7,12 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.tree import DecisionTreeClassifier
 
 from metriclearn._typing import Array
+from metriclearn.tables._strays import beyond_a_gap
 
 # Wild values lie beyond the others by this many times the others' whole range.
 WILD_GAP = 3
-# They are two rows or this share at most, or the larger share if they are one code, such as 9999.
-MOST_WILD, MOST_CODED = 0.01, 0.05
-LEAST_ROWS = 20
 # An extreme value that this share of the rows have, and at least this many, is a bound.
 PILE_SHARE, LEAST_PILE = 0.02, 5
-
-
-def _beyond_a_gap(values: Array) -> Array:
-    """Mark the few values that a wide gap parts from all the others."""
-    middle = np.median(values)
-    order = np.argsort(-np.abs(values / 2 - middle / 2), kind="stable")
-    ranked, is_wild = values[order] / 4, np.zeros(len(values), bool)
-    # The range of the values from each position on.
-    highs, lows = (way.accumulate(ranked[::-1])[::-1] for way in (np.maximum, np.minimum))
-    counts = np.arange(1, max(2, int(MOST_CODED * len(values))) + 1)
-    last, high, low = ranked[counts - 1], highs[counts], lows[counts]
-    is_apart = (np.maximum(last - high, low - last) / WILD_GAP > high - low) & (high > low)
-    is_apart &= (counts <= max(2, MOST_WILD * len(values))) | (last == ranked[0])
-    is_wild[order[: counts[is_apart].max(initial=0)]] = True
-    return is_wild
 
 
 def _is_explained(rows: Array, is_wild: Array) -> bool:
@@ -46,17 +29,21 @@ def _is_explained(rows: Array, is_wild: Array) -> bool:
 def find_wild_rows(rows: Array, y: Array, weights: Array) -> Array:
     """Return the rows with a wild target that the encoded ``rows`` do not account for."""
     used, wild = np.flatnonzero(weights > 0), np.zeros(len(y), bool)
-    for column in y[used].T if len(used) >= LEAST_ROWS else ():
-        is_wild = _beyond_a_gap(column)
+    for column in y[used].T:
+        is_wild = beyond_a_gap(column, WILD_GAP)
         if is_wild.any() and not _is_explained(rows[used], is_wild):
             wild[used[is_wild]] = True
     return np.flatnonzero(wild)
 
 
-def find_range(asked: Any, y: Array) -> Array:
-    """Return a lower and an upper bound for each output, as the parameter ``target_range`` asks."""
+def find_range(asked: Any, y: Array, is_early: Array | bool = True) -> Array:
+    """Return a lower and an upper bound for each output, as the parameter ``target_range`` asks.
+
+    A pile with no early row in it is no bound, but the latest step of a target that moves on.
+    """
     if isinstance(asked, str) and asked == "auto":
-        return np.array([(_lower_bound(column), -_lower_bound(-column)) for column in y.T]) + 0.0
+        found = [(_lower_bound(each, is_early), -_lower_bound(-each, is_early)) for each in y.T]
+        return np.array(found) + 0.0
     message = f"target_range must be 'auto', None or a pair such as (0, None), not {asked!r}."
     try:
         low, high = (None, None) if asked is None else asked
@@ -72,10 +59,11 @@ def find_range(asked: Any, y: Array) -> Array:
     return np.tile(bounds, (y.shape[1], 1))
 
 
-def _lower_bound(values: Array) -> float:
+def _lower_bound(values: Array, is_early: Array | bool) -> float:
     """Return the value at which rows pile up, or else 0 or -1 if no value is below that."""
     least, most = values.min(), values.max()
-    if np.sum(values == least) >= max(LEAST_PILE, PILE_SHARE * len(values)):
+    is_least = values == least
+    if is_least.sum() >= max(LEAST_PILE, PILE_SHARE * len(values)) and (is_least & is_early).any():
         return least
     if least >= 0:
         return 0.0

@@ -9,6 +9,7 @@ import numpy as np
 from metriclearn._typing import Array
 from metriclearn.tables._coding import DAY, NumberCode
 from metriclearn.tables._encoder import TableEncoder
+from metriclearn.tables._strays import time_span
 
 LEAST_TIMES, LEAST_ROWS = 4, 20
 
@@ -57,23 +58,28 @@ def _named_place(time: Any, encoder: TableEncoder) -> int:
 class Timeline:
     """The ``place`` of the time column, and the ``columns`` and ``ramps`` that move on with it.
 
-    A time is a location in the training span, from 0 to 1, and a *horizon* is its excess over 1.
-    ``span`` is in days for a date, and else in the column's own unit. ``ends`` has the value of
-    each ramp at the end of the training span.
+    The training span runs from the location ``first`` to ``last``, and leaves out stray times. A
+    time is 0 and 1 there, and a *horizon* is its excess over 1. ``span`` is in days for a date, and
+    else in the column's own unit. ``ends`` has the value of each ramp at the end of the span.
     """
 
     place: int
+    first: float
+    last: float
     span: float
     columns: Array
     ramps: Array
     ends: Array
 
     @classmethod
-    def find(cls, time: Any, encoder: TableEncoder, locations: Array) -> Self | None:
+    def find(
+        cls, time: Any, encoder: TableEncoder, rows: Array, locations: Array, weights: Array
+    ) -> Self | None:
         """Take the named column, or for "auto" the date that is latest in a typical row."""
         if time is None:
             return None
         codes: dict[int, Any] = _dates(encoder)
+        locations = locations[weights > 0]
         if isinstance(time, str) and time == "auto":
             is_filled = np.isnan(locations[:, list(codes)]).mean(axis=0) <= 0.5
             usable = [
@@ -98,13 +104,23 @@ class Timeline:
         unit, codes[place] = DAY if place in codes else 1, _number_code(encoder, place)
         starts = np.searchsorted(encoder.source_columns_, list(codes))
         counts = [code.n_ramps for code in codes.values()]
-        ramps = [start + np.arange(count) for start, count in zip(starts, counts, strict=True)]
-        ends = np.repeat([code.scale for code in codes.values()], counts).astype(np.float32)
-        span = float(np.ptp(codes[place].knots) / unit)
-        return cls(place, span, np.array(list(codes)), np.concatenate(ramps), ends)
+        ramps = np.concatenate(list(map(np.arange, starts, starts + counts)))
+        times = locations[:, place]
+        first, last = time_span(times)
+        ends = rows[np.ix_(np.flatnonzero(weights > 0)[~(times > last)], ramps)].max(axis=0)
+        span = float((last - first) * np.ptp(codes[place].knots) / unit)
+        return cls(place, first, last, span, np.array(list(codes)), ramps, ends)
+
+    def _times(self, locations: Array) -> Array:
+        return (locations[:, self.place].astype(np.float64) - self.first) / (self.last - self.first)
+
+    def training_times(self, locations: Array) -> Array:
+        """Return NaN for a stray time, as for a missing one."""
+        times = self._times(locations)
+        return np.where((times >= 0) & (times <= 1), times, np.nan)
 
     def horizons(self, locations: Array) -> Array:
-        return np.fmax(locations[:, self.place] - 1, 0).astype(np.float64)
+        return np.fmax(self._times(locations) - 1, 0)
 
     def stop(self, rows: Array, past: Array | None = None) -> Array:
         """Hold the ramps where the training or ``past`` rows left them, in place. Seasons go on."""

@@ -52,6 +52,16 @@ def test_with_nothing_told_a_new_patient_gets_about_the_base_rate():
 NAMES = np.char.add("P", GROUPS.astype(str))
 
 
+def test_with_nothing_told_an_unseen_name_takes_away_what_the_names_predict():
+    known, new = X[["dose"]].assign(who=NAMES), X_NEW[["dose"]].assign(who="P600")
+    model = MetricRegressor(**SHORT).fit(known, Y)
+    assert 0.85 < coverage(model, new, Y_NEW) < 0.99
+    assert np.ptp(model.predict_interval(known), axis=1).mean() < 1
+    assert (model.novelty(new) == 1).all()
+    classifier = MetricClassifier(**QUICK).fit(known, GROUPS % 4 == 0)
+    assert_allclose(classifier.predict_proba(new)[:, 1], 0.25, atol=0.05)
+
+
 @pytest.mark.parametrize(
     ("name", "cells", "groups"),
     [("who", NAMES, "who"), ("who", NAMES, GROUPS), ("n", GROUPS, GROUPS), ("id", GROUPS, NAMES)],
@@ -106,6 +116,9 @@ def test_copies_give_the_intervals_of_one_copy(n_copies, jitter):
     copies = rng.normal(np.tile(rows[:150], (n_copies, 1)), jitter)
     model = MetricRegressor(**QUICK).fit(copies, np.tile(y[:150], n_copies))
     assert coverage(model, rows[150:], y[150:]) == pytest.approx(0.9, abs=0.06)
+    model = MetricClassifier(**QUICK).fit(copies, np.tile(y[:150] > 0, n_copies))
+    confidence = model.predict_proba(rows[150:]).max(axis=1).mean()
+    assert confidence == pytest.approx(model.score(rows[150:], y[150:] > 0), abs=0.1)
 
 
 def test_oversampling_a_class_is_like_weighting_it():
@@ -151,6 +164,26 @@ def test_time_changes_nothing_within_the_training_span(dated):
     asked = DATED[:200].assign(size=NOISE[1, :200])
     assert plain.time_ is None
     assert_allclose(dated.predict_interval(asked), plain.predict_interval(asked), rtol=1e-5)
+
+
+def test_a_row_from_long_before_gets_a_wide_interval(dated):
+    earlier = DATED.assign(day=DATED.day - pd.Timedelta(days=400))[:100]
+    assert coverage(dated, earlier, SALES[:100] - 0.05 * 400) > 0.8
+
+
+@pytest.mark.parametrize("stray", ["2025-01-06", "9999-12-31"])
+def test_a_stray_date_does_not_hide_that_rows_are_later(stray):
+    table = DATED.assign(day=DATED.day.mask(DAYS == 5, np.datetime64(stray)))
+    model = MetricRegressor(**SHORT).fit(table[:200], SALES[:200])
+    assert model.trend_ == pytest.approx(0.05, rel=0.3)
+    assert np.abs(model.predict(DATED[200:]) - SALES[200:]).mean() < 1
+
+
+def test_the_latest_step_of_a_rising_price_is_no_bound():
+    y = np.c_[100 + DAYS // 10, np.clip(3 + NOISE[0].round(), 1, 4)]
+    model = MetricRegressor(**QUICK).fit(DATED[:200], y[:200])
+    assert_array_equal(model.target_range_, [[100, np.inf], [1, 4]])
+    assert model.predict(DATED[-1:])[0, 0] > 123
 
 
 def test_a_single_jump_is_no_trend():

@@ -33,6 +33,13 @@ def test_a_far_row_is_novel_and_gets_at_least_the_targets_own_spread(model, far)
     assert np.mean((low <= Y[:300]) & (Y[:300] <= high)) > 0.88
 
 
+def test_a_gap_that_training_never_had_costs_what_its_column_predicts(model):
+    for column, widest in [(0, 4.5), (2, 1.6)]:
+        gaps = np.where(np.arange(3) == column, np.nan, ROWS[300:600])
+        assert coverage(model, gaps, Y[300:600]) > 0.85
+        assert np.ptp(model.predict_interval(gaps), axis=1).mean() < widest
+
+
 def test_a_far_row_gets_the_base_rates_but_one_just_outside_does_not():
     x = np.linspace(0, 1, 200)[:, None]
     model = MetricClassifier(**QUICK).fit(x, x[:, 0] > 0.75)
