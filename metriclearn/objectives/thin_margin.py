@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import cho_solve
+from scipy.linalg.lapack import dtpqrt
 
 from metriclearn._linalg import cholesky, cholesky_inverse, log_det, principal_axes, psd_factor
 from metriclearn._typing import Array
@@ -97,7 +98,10 @@ class GrowingMargin(ThinMargin):
         return self.with_bulk(axes * rest @ axes.T, rank), factor
 
     def whole(self, factor: Array) -> Array:
-        return factor if self.bulk is None else np.vstack([factor, self.bulk.factor])
+        if self.bulk is None:
+            return factor
+        # The R of both, stacked. A factor with spare rows would lose those of least variance.
+        return dtpqrt(0, min(factor.shape[1], 32), self.bulk.factor, factor)[0]
 
     def _value(self, factor: Array, hinge: float, upper: Array | None = None) -> float:
         if self.bulk is None:
@@ -147,7 +151,7 @@ class GrowingMargin(ThinMargin):
         floor = BULK_FLOOR if self.bulk else 0.0
         factor = _completed(factor, axes[:, slopes < floor], floor - slopes[slopes < floor])
         if 2 * len(factor) > len(axes) or self.n_reviews >= MOST_REVIEWS:
-            matrix = self.whole(factor).T @ self.whole(factor)
+            matrix = factor.T @ factor + (self.bulk.matrix if self.bulk else 0)
             matrix += 1e-4 * np.trace(matrix) / len(matrix) * np.eye(len(matrix))
             settings = self.push, self.penalty, self.smoothing, self.dtype, self.lowest_known
             return LargeMargin(self.hinge.with_fixed(None), *settings), psd_factor(matrix), bound

@@ -5,7 +5,13 @@ from metriclearn.constraints import ClassRanges, find_targets, remote_targets
 from metriclearn.distances import PairList, pair_lengths
 from metriclearn.linear._fit_context import FitContext
 from metriclearn.linear.lmnn._low_rank_pass import LowRankSolver
-from metriclearn.linear.lmnn._pass import FromLabels, FromTriplets, PassSolver, Settings
+from metriclearn.linear.lmnn._pass import (
+    RANKING_ANCHORS,
+    FromLabels,
+    FromTriplets,
+    PassSolver,
+    Settings,
+)
 from metriclearn.solvers.solution import Solution
 
 
@@ -15,8 +21,6 @@ class InMemory:
     Without a prior or a first map, the first targets are the nearest among the rows as given.
     """
 
-    is_whole = True
-
     def __init__(
         self, context: FitContext, settings: Settings, known: ClassRanges | FromTriplets
     ) -> None:
@@ -25,6 +29,7 @@ class InMemory:
         self._given: Samples = context.X
         self._supervision: FromLabels | FromTriplets
         self.history = context.history
+        self.is_whole = context.X.shape[0] < 2 * RANKING_ANCHORS
 
     def first_map(self) -> Array | None:
         return self._solver.first_map(self._known)
@@ -41,8 +46,9 @@ class InMemory:
             classes = self._known.of_each_row()[pairs[:, 0], 0]
             is_kept = ~remote_targets(space, pair_lengths(space, pairs), classes)
             targets = PairList.from_sorted(pairs[is_kept], space.shape[0])
-        self._supervision = FromLabels(targets, self._known)
-        return len(pairs) - len(targets.partners)
+        n_trimmed = len(pairs) - len(targets.partners)
+        self._supervision = FromLabels(targets, self._known, n_trimmed)
+        return n_trimmed
 
     def solve(self, start: Array | None, tol: float, is_last: bool) -> Solution:
         return self._solver.solve(self._supervision, start, tol, is_last)

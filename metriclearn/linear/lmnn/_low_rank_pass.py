@@ -72,8 +72,9 @@ class LowRankSolver:
             width=settings.margin * np.clip(4 * np.sqrt(tol), 0.01, 0.4),
         )
         limits, floor = (tol, settings.max_iter, self.history), 0.01 * settings.margin * len(pairs)
-        solution = settle_in_rounds(
-            objective, LBFGS(start.shape, np.float32), start, *limits, floor
-        )
+        with self.workers.blas_threads(False):  # its idle threads would slow the pool
+            solution = settle_in_rounds(
+                objective, LBFGS(start.shape, np.float32), start, *limits, floor
+            )
         self.history.end_pass(solution.n_iter)
         return solution

@@ -56,6 +56,7 @@ class FromLabels(NamedTuple):
 
     targets: PairList
     classes: ClassRanges
+    n_trimmed: int = 0
 
     def hinge(
         self, points: Points, covariance: Array, margin: float, groups: Array | None
@@ -152,7 +153,7 @@ class PassSolver:
             whitening = whitening._replace(basis=nothing, inverse=nothing, precision=np.zeros(1))
 
         points = make_points(self.working.rows, whitening.basis, self.workers)
-        covariance = self.working.covariance_under(whitening.basis.T)
+        covariance = self._covariance(supervision, whitening.basis)
         hinge = supervision.hinge(
             points, covariance, self.settings.margin, groups and groups.labels
         )
@@ -200,6 +201,15 @@ class PassSolver:
         rounding = whitening.rounding(solution.objective / self.settings.margin)
         rounding += groups.rounding if groups else 0
         return replace(solution, factor=factor, rounding=rounding)
+
+    def _covariance(self, supervision: Supervision, basis: Array) -> Array:
+        """Return the covariance that shapes a start, without the rows that lost their targets."""
+        if not (isinstance(supervision, FromLabels) and supervision.n_trimmed):
+            return self.working.covariance_under(basis.T)
+        anchors = np.flatnonzero(np.diff(supervision.targets.starts))
+        pairs = np.column_stack([anchors, np.random.default_rng(0).permutation(anchors)])
+        scatter = self.working.pair_scatter(pairs, np.full(len(pairs), 0.5 / len(pairs)))
+        return basis.T @ scatter.matrix @ basis
 
     def _value(self, supervision: Supervision, factor: Array) -> float:
         """Return the objective of any map of the working basis, without a prior."""

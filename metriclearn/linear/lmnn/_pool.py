@@ -71,7 +71,7 @@ class Pool:
         self._anchors = self._drawn = sample.rows.take(
             np.flatnonzero(np.isin(sample.rows.numbers, sample.anchors))
         )
-        self._targets = np.empty((0, 0), int)
+        self._targets, self._n_trimmed = np.empty((0, 0), int), 0
         by_memory = MOST_POOL_ENTRIES // sample.rows.values.shape[1]
         self._most_rows = max(by_memory, MOST_ROWS_PER_ANCHOR * len(sample.anchors))
 
@@ -125,7 +125,8 @@ class Pool:
         self._add(np.union1d(self._anchors.numbers, self._targets[self._targets >= 0]))
         if self._was_scanned:
             self._drop_distant_rows(components)
-        return len(owners) - int(np.count_nonzero(targets >= 0))
+        self._n_trimmed = len(owners) - int(np.count_nonzero(targets >= 0))
+        return self._n_trimmed
 
     def _drop_distant_rows(self, components: Array) -> None:
         """Keep the anchors, the targets and the near impostors. Scans will see the other rows."""
@@ -151,7 +152,8 @@ class Pool:
         solver = PassSolver(context, self._settings._replace(max_iter=max_iter, backend="threads"))
         owners = np.repeat(self._anchors.numbers, (self._targets >= 0).sum(axis=1))
         pairs = self._positions(np.column_stack([owners, self._targets[self._targets >= 0]]))
-        supervision = FromLabels(PairList.from_sorted(pairs, len(self)), class_ranges(self._rows))
+        targets = PairList.from_sorted(pairs, len(self))
+        supervision = FromLabels(targets, class_ranges(self._rows), self._n_trimmed)
         first = None if start is None else solver.from_features(start)
         solution = solver.solve(supervision, first, tol)
         return replace(solution, factor=solver.components(solution.factor))

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from metriclearn import LMNN
 from metriclearn.constraints import triplets_from_labels
 from metriclearn.distances import nearest_neighbors
-from metriclearn.linear.lmnn import _pass
+from metriclearn.linear.lmnn import _in_memory, _pass
 from metriclearn.objectives import impostor_hinge, thin_margin
 from tests.oracles import LargeMarginProblem, all_triplets, target_pairs
 from tests.support import (
@@ -81,14 +81,13 @@ def test_weighted_triplets_reach_the_optimum(solver, alpha):
 def test_a_growing_factor_proves_a_true_bound_for_the_full_problem(seed, alpha, apart, is_warm):
     X, y = small_problem(seed, n_rows=24, n_features=8, apart=apart)
     problem, model = LargeMarginProblem(X, y, k=2, alpha=alpha), one_pass(alpha, n_neighbors=2)
-    optimum = one_pass(alpha, n_neighbors=2, tol=1e-6).fit(X, y).objective_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_pass, "FEWEST_DIMENSIONS", 2)
         for module in (_pass, thin_margin):
             patch.setattr(module, "FIRST_RANK", 1)
         if is_warm:
             model.set_params(warm_start=True).fit(X[::-1] ** 2, y)
-        assert_certified(model.fit(X, y), problem, optimum)
+        assert_certified(model.fit(X, y), problem, problem.optimum())
 
 
 @pytest.mark.parametrize("alpha", [0, 10])
@@ -100,6 +99,27 @@ def test_wide_rows_give_the_optimum_of_the_full_factor(monkeypatch, alpha):
     assert full.objective_ * (1 - full.duality_gap_) <= thin.objective_
     assert thin.objective_ * (1 - thin.duality_gap_) <= full.objective_
     assert thin.objective_ * (1 - thin.tol) <= full.objective_
+
+
+def test_a_growing_factor_keeps_the_directions_in_which_no_row_varies(monkeypatch):
+    X, y = small_problem(0, n_rows=40, n_features=8)
+    X = np.c_[X, X[:, :4] + X[:, 4:]]
+    monkeypatch.setattr(_pass, "FEWEST_DIMENSIONS", 2)
+    for module in (_pass, thin_margin):
+        monkeypatch.setattr(module, "FIRST_RANK", 4)
+    model, problem = one_pass(10, tol=0.05).fit(X, y), LargeMarginProblem(X, y, alpha=10)
+    assert model.objective_ == pytest.approx(problem.value(model.components_), rel=1e-7)
+
+
+def test_a_sample_of_anchors_with_no_loss_does_not_end_the_fit(monkeypatch):
+    X, y = (
+        np.repeat([0, 0.01, 10, 20], [4, 4, 30, 30])[:, None],
+        np.repeat(range(4), [4, 4, 30, 30]),
+    )
+    whole = LMNN().fit(X, y)
+    for module in (_pass, _in_memory):
+        monkeypatch.setattr(module, "RANKING_ANCHORS", 2)
+    assert LMNN().fit(X, y).objective_ == pytest.approx(whole.objective_, rel=0.01)
 
 
 def test_listing_every_triplet_is_the_problem_that_fit_solves():
@@ -217,6 +237,12 @@ def test_an_outlying_row_loses_its_targets_and_leaves_the_metric_alone(options):
     dirty = LMNN(prior="isotropic", **options).fit(np.where(np.c_[:150] == 7, 9999, X), y)
     assert (clean.n_trimmed_, dirty.n_trimmed_) == (0, 3)
     assert_allclose(dirty.pairwise_distances(X), clean.pairwise_distances(X), rtol=0.3, atol=0.3)
+
+
+def test_an_outlying_row_does_not_mislead_the_start():
+    X, y = small_problem(0, n_rows=600, n_features=8, n_classes=10, apart=1.5)
+    clean, dirty = (LMNN(n_passes=1).fit(rows, y) for rows in (X, np.r_[X[:1] + 9999, X[1:]]))
+    assert dirty.n_iter_ <= 2 * clean.n_iter_
 
 
 def test_the_published_problem_is_trimmed_only_on_request():
