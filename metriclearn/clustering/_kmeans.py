@@ -1,5 +1,6 @@
 """The estimator that clusters under a learned metric, so that every answer holds."""
 
+import warnings
 from dataclasses import KW_ONLY
 from numbers import Real
 from typing import Any, Self
@@ -29,12 +30,13 @@ from metriclearn._validation import (
 from metriclearn.base import MetricLearner, estimator_parameters
 from metriclearn.clustering._assignment import cluster_sets
 from metriclearn.clustering._cells import make_cells, means_by, nearest
-from metriclearn.clustering._questions import choose_questions
+from metriclearn.clustering._questions import choose_questions, join_forced
 from metriclearn.constraints import Answers
 from metriclearn.linear import RCA
 
 FREE_CELLS_PER_CLUSTER = 10
-FLEXIBILITIES = (0.0, 0.4, 0.7, 1.0)
+# Clusters that need more than 0.4 are far from round, and a middle value would fold them over.
+FLEXIBILITIES = (0.0, 0.4, 0.85, 1.0)
 # The share of the cells with answers that may lie in another cluster's region, and their
 # number in any case: a few strays say nothing of a cluster's shape.
 STRAY_SHARE, FEW_STRAYS = 0.03, 2
@@ -129,7 +131,8 @@ class ConstrainedKMeans(ClusterMixin, MetricLearner):
         X : array-like of shape (n_samples, n_features)
             The rows.
         pairs : array-like of int, of shape (n_pairs, 2), optional
-            The row positions of the pairs that have an answer.
+            The row positions of the pairs that have an answer. A label for each row, as a search
+            passes it for scoring, is ignored with a warning.
         same : array-like of shape (n_pairs,), optional
             Whether each pair belongs to one cluster. By default all do.
 
@@ -181,7 +184,14 @@ class ConstrainedKMeans(ClusterMixin, MetricLearner):
 
     def _read_answers(self, pairs: Any, same: Any, n_rows: int) -> Answers:
         self._pairs, self._same = np.empty((0, 2), np.intp), np.empty(0, bool)
-        if pairs is not None and np.size(pairs):
+        if same is None and np.asarray(pairs).shape == (n_rows,):
+            # Pipelines and searches pass their y to every step.
+            warnings.warn(
+                "A label for each row is ignored, as by any clusterer. To learn from labels, turn "
+                "them into pairs with metriclearn.constraints.pairs_from_labels.",
+                stacklevel=3,
+            )
+        elif pairs is not None and np.asarray(pairs).size:
             self._pairs = check_indices("pairs", pairs, 2, n_rows).copy()
         if len(self._pairs) or (same is not None and np.size(same)):
             given = np.ones(len(self._pairs)) if same is None else same
@@ -310,7 +320,7 @@ class ConstrainedKMeans(ClusterMixin, MetricLearner):
         """
         check_is_fitted(self, "labels_")
         check_count("n", n)
-        answers = Answers(self._pairs, self._same, len(self._points))
+        answers = join_forced(Answers(self._pairs, self._same, len(self._points)), self.n_clusters)
         with start_workers(self.n_jobs) as workers:
             n_free = max(self.n_clusters, n + 1)
             cells = make_cells(self._points, answers, n_free, self._generator(), workers)

@@ -1,5 +1,7 @@
 """Choosing the pairs whose answers would settle the most rows."""
 
+from collections import defaultdict
+
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial.distance import cdist
@@ -11,6 +13,38 @@ from metriclearn.constraints import Answers
 # Each nearer group makes the answer "same" this much less likely.
 DECAY = 0.3
 MOST_CANDIDATES = 30
+
+
+def _rivals(answers: Answers) -> dict[int, set[int]]:
+    rivals = defaultdict(set)
+    for first, second in answers.apart.tolist():
+        rivals[first].add(second)
+        rivals[second].add(first)
+    return rivals
+
+
+def join_forced(answers: Answers, n_clusters: int) -> Answers:
+    """Add "same" for groups that have only one cluster left, and have it in common.
+
+    They differ from the same ``n_clusters - 1`` groups, which all differ from each other.
+    """
+    while True:
+        rivals, rows = _rivals(answers), answers.pairs.ravel()
+        row_of = dict(zip(answers.groups[rows].tolist(), rows.tolist(), strict=True))
+        first_rows: dict[frozenset[int], int] = {}
+        forced = []
+        for group, others in rivals.items():
+            clique: set[int] = set()
+            for other in sorted(others, key=lambda each: (-len(rivals[each]), each)):
+                if len(clique) < n_clusters - 1 and clique <= rivals[other]:
+                    clique.add(other)
+            if len(clique) == n_clusters - 1:
+                first = first_rows.setdefault(frozenset(clique), row_of[group])
+                forced += [(first, row_of[group])] * (first != row_of[group])
+        if not forced:
+            return answers
+        same = np.r_[answers.same, np.ones(len(forced), bool)]
+        answers = Answers(np.vstack([answers.pairs, forced]), same, len(answers.groups))
 
 
 def _ranked_questions(cells: Cells, answers: Answers) -> Array:
@@ -36,10 +70,7 @@ def choose_questions(cells: Cells, answers: Answers, count: int) -> Array:
     """Return open questions. Those that others among them might settle come last."""
     ranked = _ranked_questions(cells, answers)
     joined = DisjointSet(np.unique(answers.groups[cells.rows]).tolist())
-    rivals: dict[int, set[int]] = {group: set() for group in joined}
-    for first, second in answers.apart.tolist():
-        rivals[first].add(second)
-        rivals[second].add(first)
+    rivals = _rivals(answers)
     chosen: list[int] = []
     for place, groups in enumerate(answers.groups_of(ranked).tolist()):
         first, second = (joined[group] for group in groups)

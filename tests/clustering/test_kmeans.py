@@ -15,8 +15,10 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import adjusted_rand_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import scale
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from metriclearn import LMNN, MMC, RCA, ConstrainedKMeans, TableEncoder, load, save
+from metriclearn.clustering._questions import join_forced
 from metriclearn.constraints import Answers, pairs_from_labels
 from tests.support import blobs, seeds
 
@@ -71,11 +73,45 @@ def test_suggestions_are_distinct_open_and_as_many_as_there_are(seed, n_known, n
     rows, y = generator.normal(size=(12, 2)), np.arange(12) % 3
     pairs = generator.integers(12, size=(n_known, 2))
     answers = Answers(pairs, np.equal(*y[pairs.T]), 12)
-    found = ConstrainedKMeans(3, n_init=1).fit(rows, pairs, answers.same).suggest_pairs(n)
+    model = ConstrainedKMeans(3, n_init=1).fit(rows, pairs, answers.same)
+    found, answers = model.suggest_pairs(n), join_forced(answers, 3)
+    assert_array_equal(np.equal(*y[answers.pairs.T]), answers.same)
     n_open = answers.n_groups * (answers.n_groups - 1) // 2 - len(answers.apart)
     assert found.shape == (min(n, n_open), 2)
     assert not answers.implied(found).any()
     assert len(np.unique(answers.groups_of(found), axis=0)) == len(found)
+
+
+@given(seeds, st.integers(1, 9))
+def test_with_two_clusters_no_suggestion_has_only_one_possible_answer(seed, n_known):
+    generator = np.random.default_rng(seed)
+    pairs = generator.integers(9, size=(n_known, 2))
+    same = np.equal(*(pairs % 2).T)
+    model = ConstrainedKMeans(2, n_init=1).fit(generator.normal(size=(9, 2)), pairs, same)
+    every = np.array(list(product(range(2), repeat=9)))
+    possible = every[((every[:, pairs[:, 0]] == every[:, pairs[:, 1]]) == same).all(axis=1)]
+    for first, second in model.suggest_pairs(36):
+        assert len(set(possible[:, first] == possible[:, second])) == 2
+
+
+def test_a_row_that_differs_from_all_clusters_but_one_is_not_asked_about():
+    pairs = [[0, 1], [0, 2], [1, 2], [3, 0], [3, 1]]
+    assert not len(ConstrainedKMeans(3).fit(X[:4], pairs, [False] * 5).suggest_pairs())
+
+
+@parametrize_with_checks(
+    [ConstrainedKMeans(2, n_init=1)],
+    expected_failed_checks=lambda _: {"check_fit_score_takes_y": "y is called pairs"},
+)
+@pytest.mark.filterwarnings("ignore:A label for each row")
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def test_labels_are_ignored_with_a_warning():
+    with pytest.warns(UserWarning, match="pairs_from_labels"):
+        labels = ConstrainedKMeans(3).fit_predict(X, Y)
+    assert_array_equal(labels, ConstrainedKMeans(3).fit_predict(X))
 
 
 @pytest.mark.parametrize("make", [make_moons, partial(make_circles, factor=0.4)])
@@ -83,7 +119,7 @@ def test_suggested_questions_find_clusters_of_any_shape(make):
     (rows, y), new = (make(300, noise=0.04, random_state=seed) for seed in (0, 1))
     assert adjusted_rand_score(y, ConstrainedKMeans(2).fit_predict(rows)) < 0.6
     model = asked(ConstrainedKMeans(2), rows, y, 5)
-    assert adjusted_rand_score(new[1], model.predict(new[0])) > 0.85
+    assert adjusted_rand_score(new[1], model.predict(new[0])) > 0.95
     assert_array_equal(model.predict(rows), model.labels_)
 
 
@@ -117,7 +153,7 @@ def test_a_pipeline_on_a_frame_saves_and_goes_on_suggesting(tmp_path, capsys):
         ),
         ([[0, 1], [1, 2], [0, 2], [2, 9]], [0] * 4, r"n_clusters=2.*\(1, 2\), \(0, 2\), and"),
         ([[0, 150]], [1], "out of range"),
-        (Y, None, r"shape \(m, 2\)"),
+        (Y[:9], None, r"shape \(m, 2\)"),
         (None, [1], "each of 0 pairs"),
     ],
 )
