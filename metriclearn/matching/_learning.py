@@ -170,6 +170,9 @@ class Learner:
 
     def _learn(self, similarities: Array, one_to_one: bool | str) -> tuple[Scorer, Array, Choices]:
         guessed = self._sure
+        # A third record is always to be expected, and would be trained on as a rival of the second.
+        if self._graph.is_within and one_to_one not in (True, 1):
+            return self._learn_with_many_partners(similarities, guessed)
         is_likely, both = np.zeros(len(similarities), bool), np.arange(2)
         choices = self._choices(similarities, guessed, is_likely, both)
         scorer = self._fit_weights(choices)
@@ -196,10 +199,6 @@ class Learner:
                 guessed = np.flatnonzero(is_likely) if is_likely.any() else guessed
                 scorer = self._fit_weights(self._choices(scores, guessed, is_likely, ends))
                 scores = self._scores(scorer)
-        if self._graph.is_within and one_to_one == "auto":
-            # A thing with a third record is always to be expected, if that is clearly alike.
-            typical = np.median(log_odds[choices.pairs[choices.is_right]]).clip(0, 30)
-            tolerances = np.maximum(tolerances, np.exp(-typical / 2))
         return replace(scorer, tolerances=tolerances), scores, choices
 
     def _learn_with_many_partners(

@@ -79,8 +79,8 @@ class RecordMatcher(BaseEstimator):
     Parameters
     ----------
     one_to_one : "auto" or bool, default="auto"
-        Whether each row has one partner at most. "auto" finds that out for each table, and also
-        allows for a few exceptions.
+        Whether each row has one partner at most. "auto" finds that out for each of two tables, and
+        also allows for a few exceptions. Within one table it allows any number of duplicates.
     encoder : Pretrained or transformer, optional
         Embeds each row's cells as one string. The embedding finds further candidates, and its
         cosine joins the score. A clone of it is fitted on the rows of the tables.

@@ -124,25 +124,15 @@ def accept(graph: Graph, probabilities: Array, threshold: float, is_strict: Arra
     return is_match
 
 
-def repeats(known: Graph) -> Array:
-    """Count, for each end, the pairs of known matches that share a row."""
-    shared = (known.degrees()[known.ends] - 1).sum(axis=1) / 2
-    return np.full(2, shared.mean()) if known.is_within else shared
-
-
 def outscored(graph: Graph, scores: Array, end: int) -> Array:
     """Mark the pairs that lose to a rival at this end, and could match if it allowed two."""
-    loses = scores < graph.best(scores)[graph.ends]
-    is_tied = (scores == graph.rivals(scores)) & ~loses
-    # Of tied pairs, all but one lose.
-    for rows, ties, lost in zip(graph.ends, is_tied, loses, strict=True):
-        tied = np.flatnonzero(ties)
-        lost[np.delete(tied, np.unique(rows[tied], return_index=True)[1])] = True
-    return loses[0] | loses[1] if graph.is_within else loses[end]
+    order, loses = np.argsort(-scores, kind="stable"), np.ones(len(scores), bool)
+    loses[order[np.unique(graph.ends[end, order], return_index=True)[1]]] = False
+    return loses
 
 
 def extra_partners(graph: Graph, scores: Array, examples: Array, known: Graph) -> Array:
-    """Estimate, for each end, how many further partners the row of a match has.
+    """Estimate, for each of two tables, how many further partners the row of a match has.
 
     Runners-up that score as high as most matches suggest them. If the known matches should then
     have had a row in common, and have none, those runners-up only look alike.
@@ -155,16 +145,12 @@ def extra_partners(graph: Graph, scores: Array, examples: Array, known: Graph) -
     # Further partners were trained on as rivals, so one that comes close is a sign of them too.
     close = (2 * level + np.median(scores)) / 3
     extras = []
-    for end, n_repeats in enumerate(repeats(known)):
+    repeats = (known.degrees()[known.ends] - 1).sum(axis=1) / 2
+    for end, (rows, n_repeats) in enumerate(zip(graph.ends, repeats, strict=True)):
         seen = float(outscored(graph.part(is_high), scores[is_high], end).mean())
-        if graph.is_within:
-            rivalled = np.mean(graph.rivals(scores)[:, is_high] > close)
-        else:  # a runner-up that has a better partner of its own only looks alike
-            rows, is_unclaimed = (
-                graph.ends[end],
-                (scores > close) & ~is_best[end] & is_best[1 - end],
-            )
-            rivalled = np.isin(rows[is_high & is_best[end]], rows[is_unclaimed]).mean()
+        # A runner-up that has a better partner of its own only looks alike.
+        is_unclaimed = (scores > close) & ~is_best[end] & is_best[1 - end]
+        rivalled = np.isin(rows[is_high & is_best[end]], rows[is_unclaimed]).mean()
         # So many known matches would share rows, unless they were picked not to.
         most_seen, most_rivalled = (MOST_EXTRA, 0.7) if chances >= 10 else (0.15, 0.45)
         if seen > most_seen or rivalled > most_rivalled:

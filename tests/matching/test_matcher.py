@@ -135,10 +135,10 @@ def test_copies_join_however_many_and_blank_rows_stay_alone():
     assert np.bincount(labels)[labels[[99, -3, -2, -1]]].tolist() == [201, 1, 1, 1]
 
 
-def test_a_third_record_joins_where_the_others_come_in_twos():
-    table = pd.concat([EVERYONE, retyped(EVERYONE[:150]), EVERYONE.iloc[[100, 200, 200]]])
-    labels = RecordMatcher().fit(table, pairs=[(row, 300 + row) for row in range(50)]).labels_
-    assert np.bincount(labels)[labels[[100, 200]]].tolist() == [3, 3]
+def test_third_records_join_where_most_duplicates_come_in_twos():
+    table = pd.concat([EVERYONE, retyped(EVERYONE[:80]), retyped(EVERYONE[70:80], 2)])
+    truth = np.argwhere(np.triu(table.index.to_numpy()[:, None] == table.index.to_numpy(), 1))
+    assert f1(RecordMatcher().fit(table, pairs=truth[:8]).matches_, truth) > 0.98
 
 
 def test_without_answers_strangers_get_no_match():
