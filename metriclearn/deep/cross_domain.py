@@ -12,6 +12,7 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch.nn import functional
 
+from metriclearn._samples import count
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_flag_or_auto,
@@ -25,7 +26,6 @@ from metriclearn.deep._parameters import check_network
 from metriclearn.deep._readers.samples import (
     BatchLoader,
     as_samples,
-    count,
     evenly_spaced_rows,
     kind_to_fit,
 )

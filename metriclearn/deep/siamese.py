@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from metriclearn._lazy import in_memory
+from metriclearn._samples import count
 from metriclearn._typing import Array, SamplesLike
 from metriclearn._validation import (
     check_complete,
@@ -25,7 +26,6 @@ from metriclearn.deep._readers.samples import (
     BatchLoader,
     DatasetField,
     as_samples,
-    count,
     kind_of,
     labels_within,
 )

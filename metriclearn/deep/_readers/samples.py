@@ -105,10 +105,6 @@ def as_samples(X: SamplesLike, may_be_folder: bool = True) -> Any:
     return X
 
 
-def count(samples: Any) -> int:
-    return samples.shape[0] if hasattr(samples, "shape") else len(samples)
-
-
 def _starts_with_a_string(sample: Any) -> bool:
     for _ in range(100):  # a list may hold itself
         if isinstance(sample, list | tuple) and sample:

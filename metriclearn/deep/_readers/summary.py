@@ -10,8 +10,9 @@ from PIL import Image
 
 from metriclearn._images import decode, has_high_depth, is_file_or_pil, open_image
 from metriclearn._linalg import dense
+from metriclearn._samples import count
 from metriclearn._typing import Array
-from metriclearn.deep._readers.samples import count, evenly_spaced_rows, kind_of
+from metriclearn.deep._readers.samples import evenly_spaced_rows, kind_of
 
 # Values this many times larger or smaller than any in the fit are taken to be in other units.
 SCALE_FACTOR = 8

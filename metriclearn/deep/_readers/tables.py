@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_array
 
 from metriclearn._linalg import BLOCK_ENTRIES, dense
+from metriclearn._samples import count
 from metriclearn._threads import row_blocks
 from metriclearn._typing import Array, Samples
 from metriclearn._validation import check_complete
@@ -18,7 +19,6 @@ from metriclearn.deep._readers.samples import (
     DatasetField,
     as_strings,
     check_finite,
-    count,
 )
 
 

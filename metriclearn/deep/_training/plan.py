@@ -11,13 +11,14 @@ import torch
 from scipy import sparse
 from torch import nn
 
+from metriclearn._samples import count
 from metriclearn._typing import Array
 from metriclearn._validation import read_labels
 from metriclearn.deep._auxiliary import Auxiliary
 from metriclearn.deep._backbones import Backbone
 from metriclearn.deep._devices import supports_bfloat16
 from metriclearn.deep._parameters import SiameseParameters
-from metriclearn.deep._readers.samples import count, kind_to_fit
+from metriclearn.deep._readers.samples import kind_to_fit
 from metriclearn.deep._towers import N_COMPONENTS
 from metriclearn.deep._training.budget import Budget
 from metriclearn.deep._training.checkpoints import comparable, describe, digest_of
