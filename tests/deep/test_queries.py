@@ -23,7 +23,8 @@ from metriclearn.deep._readers.images import ImageReader
 from tests.support import blobs, make_images
 
 pytestmark = pytest.mark.filterwarnings("error:The values of X")
-quick = partial(Siamese, max_epochs=1, width=8, n_components=8, random_state=0)
+SMALL = {"max_epochs": 1, "width": 8, "n_components": 8, "random_state": 0}
+quick = partial(Siamese, **SMALL)
 GREY, Y = make_images()
 COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)
 TABLE, CLASSES = blobs()
@@ -73,7 +74,7 @@ def test_a_stray_file_among_images_is_named(people, place, kind):
 def test_text_stays_text_and_the_disk_is_not_looked_at(people, monkeypatch, network):
     monkeypatch.chdir(people / "person 0")
     model = quick(network).fit([*TEXTS, "00.PNG"], [*TOPICS, 0])
-    towers = CrossDomainSiamese(**quick(network).get_params()).fit(TEXTS, TEXTS)
+    towers = CrossDomainSiamese(network, **SMALL).fit(TEXTS, TEXTS)
     with monkeypatch.context() as patch:
         for name in ("isfile", "isdir"):
             patch.delattr(os.path, name)
@@ -260,7 +261,7 @@ def test_labels_of_two_types_are_not_merged():
 @pytest.mark.parametrize("X", [TABLE[:4], GREY[:4], TEXTS, TOKENS])
 @pytest.mark.parametrize("output", ["pandas", "polars"])
 def test_frames_as_the_global_output_change_only_the_container(X, output):
-    towers = CrossDomainSiamese(**quick().get_params())
+    towers = CrossDomainSiamese(**SMALL)
     expected = quick().fit_transform(X, TOPICS), towers.fit(X, TEXTS).transform(TEXTS, "b")
     with config_context(transform_output=output):
         found = quick().fit_transform(X, TOPICS), towers.fit(X, TEXTS).transform(TEXTS, "b")
