@@ -109,6 +109,12 @@ def test_code_that_differs_is_read_differently(model):
     assert len(np.unique(model.transform(programs).round(4), axis=0)) == len(programs)
 
 
+@pytest.mark.parametrize("comment", ["", "# a\n", "\n    # a\n\n"])
+@pytest.mark.parametrize("indent", ["", "    ", "\t"])
+def test_comments_and_indentation_do_not_matter(comment, indent):
+    assert read_trees([f"{comment}{indent}f(a)"]) == [[("f", 1), ("a", 0)]]
+
+
 def test_code_is_never_run(model, tmp_path):
     model.transform([f"open({str(tmp_path / 'file')!r}, 'w'); '\\d'"])
     assert not list(tmp_path.iterdir())

@@ -4,7 +4,6 @@ All three share one notation, so "a and not b" is ``("and", "a", ("not", "b"))``
 """
 
 import ast
-import re
 import warnings
 from collections.abc import Sequence
 from numbers import Number
@@ -33,9 +32,10 @@ _IGNORED = ("ctx", "kind", "type_comment", "type_ignores")
 def _parse(code: str) -> ast.AST:
     if len(code) > MAX_CHARACTERS:
         raise ValueError(f"has over {MAX_CHARACTERS:,} characters, which is the limit")
+    statements = (line for line in code.split("\n") if line.lstrip()[:1] not in ("", "#"))
     try:
         with warnings.catch_warnings(action="ignore"):  # of the code's style
-            if not re.match(r"\s*^[ \t]+[^\s#]", code, re.MULTILINE):
+            if not next(statements, "").startswith((" ", "\t")):
                 return ast.parse(code)
             # A method's source is indented, though the lines of its strings need not be.
             block: Any = ast.parse(f"if 1:\n{code}").body
