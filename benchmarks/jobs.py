@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import euclidean_distances, roc_auc_score
 from sklearn.model_selection import train_test_split
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 
 from benchmarks.data import DataSets
-from metriclearn.metrics import precision_at_1
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -92,15 +91,23 @@ def _expression(draw: random.Random, n_leaves: int) -> tuple[str, int]:
 
 
 def boolean_expressions() -> Job:
-    """A class is 40 distinct expressions with one truth table. A fifth of them are unseen."""
+    """A class is 40 distinct expressions with one truth table. Of 177 classes, 35 are unseen.
+
+    Each expression of an unseen class searches all the others, of every class.
+    """
     draw = random.Random(0)
     found = pd.Series(dict(_expression(draw, draw.randint(2, 5)) for _ in range(150_000)))
-    chosen = found[found.map(found.value_counts()) >= 40]
+    tables = found.value_counts().sort_index().nlargest(177).index.tolist()
+    chosen = found[found.isin(tables)]
     chosen = chosen.groupby(chosen).sample(40, random_state=0)
-    X, y, tables = chosen.index.to_numpy(), chosen.to_numpy(), sorted(set(chosen))
-    held = np.isin(y, draw.sample(tables, len(tables) // 5))
-    problem = {"X": X[~held], "y": y[~held], "asked": [X[held]]}
-    return Job(problem, lambda embeddings: 100 * precision_at_1(embeddings, y[held]))
+    X, y = chosen.index.to_numpy(), chosen.to_numpy()
+    held = np.isin(y, draw.sample(tables, 35))
+
+    def score(embeddings: Any) -> float:
+        nearest = NearestNeighbors(n_neighbors=1).fit(embeddings).kneighbors()[1][:, 0]
+        return 100 * np.mean((y[nearest] == y)[held])
+
+    return Job({"X": X[~held], "y": y[~held], "asked": [X]}, score)
 
 
 def splice(data: DataSets) -> Job:
