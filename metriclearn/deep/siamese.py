@@ -398,14 +398,16 @@ class Siamese(BaseSiamese):
             listed = check_indices("pairs", pairs, 2, count(samples))
             similar = check_pair_labels(same, len(listed))
             weights = check_weights(sample_weight, len(listed))
+            alike, unlike = (listed[(weights > 0) & kind] for kind in (similar, ~similar))
             supervise: partial[Any]
-            if weights[~similar].any():
+            if len(unlike):
                 supervise = partial(PairSupervision, listed, similar, weights, self.batch_size)
             else:
                 supervise = partial(
                     MatchSupervision, listed, weights, count(samples), self.batch_size
                 )
-            self._train(Constrained([samples], supervise), self._validation(X_val, y_val))
+            data = Constrained([samples], supervise, alike, unlike if len(unlike) else None)
+            self._train(data, self._validation(X_val, y_val))
         return self
 
     def fit_triplets(
@@ -440,7 +442,8 @@ class Siamese(BaseSiamese):
             listed = check_indices("triplets", triplets, 3, count(samples))
             weights = check_weights(sample_weight, len(listed))
             supervise = partial(TripletSupervision, listed, weights, self.batch_size)
-            self._train(Constrained([samples], supervise), self._validation(X_val, y_val))
+            data = Constrained([samples], supervise, listed[weights > 0, :2])
+            self._train(data, self._validation(X_val, y_val))
         return self
 
     def _queries(self, X: SamplesLike) -> Any:

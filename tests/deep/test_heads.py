@@ -10,6 +10,8 @@ from sklearn.preprocessing import normalize
 from torch import nn
 
 from metriclearn import PrototypeClassifier, Siamese, load, save
+from metriclearn.constraints import pairs_from_labels, triplets_from_labels
+from metriclearn.deep._training.trainer import Trainer
 from metriclearn.metrics import map_at_r
 
 head = partial(Siamese, nn.Identity(), random_state=0)
@@ -66,6 +68,51 @@ def test_a_head_on_few_classes_does_not_harm_later_ones(n_classes):
     assert n_classes > 4 or model.n_steps_ == 10
     gain = map_at_r(model.transform(X[~old]), y[~old]) - map_at_r(normalize(X[~old]), y[~old])
     assert gain > -0.02
+
+
+def fit_constraints(model, kind, X, y):
+    if kind == "triplets":
+        return model.fit_triplets(X, triplets_from_labels(y, 2 * len(y), random_state=0))
+    pairs, same = pairs_from_labels(y, 4 * len(y), random_state=0)
+    listed = same | (kind == "pairs")
+    return model.fit_pairs(X, pairs[listed], same[listed])
+
+
+@pytest.mark.parametrize("kind", ["pairs", "matches", "triplets"])
+@pytest.mark.parametrize("n_classes", [3, 8])
+def test_a_head_on_constraints_does_not_harm_later_classes(kind, n_classes):
+    X, y = features(1)
+    old = y < n_classes
+    model = fit_constraints(head(n_iter_no_change=2), kind, X[old], y[old])
+    assert model.validation_split_ == ("classes" if n_classes > 4 else None)
+    assert n_classes > 4 or model.n_steps_ == 10
+    gain = map_at_r(model.transform(X[~old]), y[~old]) - map_at_r(normalize(X[~old]), y[~old])
+    assert gain > -0.03
+
+
+@pytest.mark.parametrize("kind", ["pairs", "matches", "triplets"])
+def test_the_rows_of_held_out_classes_are_in_no_batch(kind, monkeypatch):
+    (X, y), sides, step = features(1), [], Trainer._step
+
+    def watched(trainer, drawn, batch):
+        rows, labels = trainer.supervision.validation
+        sides.append((set(drawn.rows), set(rows[np.bincount(labels)[labels] > 1])))
+        return step(trainer, drawn, batch)
+
+    monkeypatch.setattr(Trainer, "_step", watched)
+    fit_constraints(head(max_epochs=1, refit=False), kind, X[:64], y[:64])
+    assert sides
+    assert all(held and not trained & held for trained, held in sides)
+
+
+def test_pairs_that_chain_the_rows_together_are_held_out_as_pairs():
+    X, rows = features(1)[0][:60], np.arange(59)
+    pairs = np.vstack([np.c_[rows, rows + 1], np.c_[rows, (rows + 20) % 60]])
+    same, model = np.arange(118) < 59, head(n_iter_no_change=1)
+    assert (model.fit_pairs(X, pairs, same).validation_split_, model.scoring_) == ("rows", "auc")
+    assert (model.fit_pairs(X, pairs[:60], same[:60]).n_steps_, model.width_) == (10, None)
+    with pytest.raises(ValueError, match="No similar pair"):
+        model.fit_pairs(X, pairs, same, ~same * 1.0)
 
 
 def test_a_perfect_score_on_few_held_out_classes_buys_no_steps():

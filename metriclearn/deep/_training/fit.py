@@ -251,7 +251,6 @@ class Fit:
         sampler = getattr(last.supervision, "sampler", None)
         margin = getattr(last.criterion.loss, "margin", None)
         optimizer, scheduler = config.optimisation.optimizer, config.optimisation.scheduler
-        split = getattr(supervision, "split", "rows")
         return Report(
             history=first.state.history,
             n_iter=len(first.state.history),
@@ -268,7 +267,7 @@ class Fit:
             scheduler=scheduler if isinstance(scheduler, str) else "custom",
             max_epochs=config.budget.n_epochs(supervision.n_batches),
             early_stopping=stopping.is_early,
-            validation_split=split if stopping.hold_out.fraction else None,
+            validation_split=supervision.split if stopping.hold_out.fraction else None,
             scoring=None if first.validate is None else stopping.hold_out.scoring,
             score_tolerance=stopping.tolerance,
             refit=stopping.refits,

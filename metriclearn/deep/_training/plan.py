@@ -26,18 +26,24 @@ from metriclearn.deep._training.criterion import HEADS, LOSSES, PROXY_LOSSES, Cr
 from metriclearn.deep._training.optimisation import TAKE_MUON, OptimisationConfig
 from metriclearn.deep._training.supervision import LabelSupervision, Supervision
 from metriclearn.deep._training.trainer import Entry, TrainingConfig
-from metriclearn.deep._training.validation import MANY_CLASSES, HoldOut, n_classes_to_hold_out
+from metriclearn.deep._training.validation import (
+    MANY_CLASSES,
+    HoldOut,
+    hold_out_labelled,
+    linked_classes,
+    n_classes_to_hold_out,
+)
 from metriclearn.deep.losses import ClassificationLoss, VerificationLoss
 from metriclearn.deep.networks import CNN, MLP, SequenceNetwork, SignalNetwork, TextNetwork
-from metriclearn.validation import find_copies
+from metriclearn.validation import find_copies, pair_units
 
 # A head that stops early moves slowly, so that an epoch does not step past the best weights.
 # Its rate is this over the root of its number of inputs, which turns each row by 1% at most.
 HEAD_STEP = 0.01
 # A few held-out classes cannot tell closer scores apart, and trained ones gain from more steps.
 HEAD_TOLERANCE = 0.005
-# With fewer classes, none can be spared to show what a head does to others, so it takes few steps.
-FEWEST_CLASSES, BRIEF_STEPS = 5, 10
+# With fewer, none can be spared to show what a head does to others, so it takes few steps.
+FEWEST_CLASSES, FEWEST_PAIRS, BRIEF_STEPS = 5, 20, 10
 # The attribute in which each network keeps the strength of its input noise.
 _NOISE = {MLP: "noise", SignalNetwork: "noise", TextNetwork: "dropout", SequenceNetwork: "masking"}
 # These parameters change how a fit runs, and not its result.
@@ -67,6 +73,13 @@ class Constrained(NamedTuple):
 
     domains: list[Any]
     supervise: partial[Any]  # it still needs a hold-out and a generator
+    similar: Array  # the pairs of rows that training draws together
+    dissimilar: Array | None = None  # if they are listed apart from those
+
+    def n_of_rarer_kind(self, copies: Any) -> int:
+        """Count the distinct similar pairs, or the dissimilar ones if they are fewer."""
+        kinds = [pairs for pairs in (self.similar, self.dissimilar) if pairs is not None]
+        return min(int(pair_units(copies[pairs]).max(initial=-1)) + 1 for pairs in kinds)
 
 
 class Continuation(NamedTuple):
@@ -135,6 +148,11 @@ class Plan:
         self.checkpoint = None if is_partial else parameters.checkpoint
         self._last = earlier.continuation if earlier and is_partial else None
         self.classes, self.labels = self._number_classes(classes)
+        self._is_new_head = parameters._trains_only_a_head() and earlier is None
+        # The classes that a head is guarded by. Similar pairs may stand for them.
+        self._guarding = self.labels
+        if self._is_new_head and isinstance(data, Constrained):
+            self._guarding = linked_classes(data.similar, count(data.domains[0]))
         self.stopping = self._choose_stopping()
         # A head that does not train to the end of a schedule is linear, and moves slowly.
         is_cut_short = self.stopping.is_early or self.stopping.most_steps < math.inf or is_partial
@@ -177,8 +195,8 @@ class Plan:
         return HoldOut(copies=copies, groups=getattr(self.data, "groups", None))
 
     def _choose_stopping(self) -> Stopping:
-        given, labels, has_validation_data = self.parameters, self.labels, bool(self.validation)
-        is_new_head = given._trains_only_a_head() and self.earlier is None
+        given, labels, has_validation_data = self.parameters, self._guarding, bool(self.validation)
+        is_new_head, can_hold_out_pairs = self._is_new_head, False
         may_stop = bool(given.early_stopping) and not self.is_partial
         hold_out, n_classes, most_steps = HoldOut(), 0, math.inf
         if is_new_head and labels is not None:
@@ -191,20 +209,29 @@ class Plan:
                         len(np.unique(np.c_[hold_out.copies, labels], axis=0)) - labels.max()
                     )
                     most_steps = min(BRIEF_STEPS, int(n_further))
+        elif is_new_head and may_stop and not has_validation_data:
+            assert isinstance(self.data, Constrained)
+            hold_out = self._kept_together()
+            can_hold_out_pairs = self.data.n_of_rarer_kind(hold_out.copies) >= FEWEST_PAIRS
+            if not can_hold_out_pairs and given.early_stopping == "auto":
+                most_steps = BRIEF_STEPS
         guards = n_classes >= FEWEST_CLASSES
         if given.early_stopping == "auto":
-            is_early = (has_validation_data or guards) and may_stop
+            is_early = (has_validation_data or guards or can_hold_out_pairs) and may_stop
         elif (is_early := bool(given.early_stopping)) and self.is_partial:
             raise ValueError("partial_fit trains one epoch, so it cannot stop early.")
         holds_out = is_early and not has_validation_data
-        for name, value in (("validation_split", "classes"), ("scoring", "map_at_r")):
-            if holds_out and labels is None and getattr(given, name) == value:
-                raise ValueError(f"{name}={value!r} needs class labels. Use fit, or X_val.")
         split, scoring = given.validation_split, given.scoring
         if split == "auto" and guards:
             split = "classes"
+        # Constraints that are held out one by one can only be scored as pairs.
+        has_queries = self.labels is not None or not holds_out or split == "classes"
         if scoring == "auto":
-            scoring = "map_at_r" if guards else "auc"
+            scoring = "map_at_r" if guards and has_queries else "auc"
+        if holds_out and labels is None and split == "classes":
+            raise ValueError("validation_split='classes' needs class labels. Use fit, or X_val.")
+        if scoring == "map_at_r" and not has_queries:
+            raise ValueError("scoring='map_at_r' needs class labels. Use fit, or X_val.")
         refits = holds_out and (is_new_head if given.refit == "auto" else bool(given.refit))
         if not holds_out:
             hold_out = HoldOut()
@@ -239,7 +266,13 @@ class Plan:
 
     def supervision(self, hold_out: HoldOut, generator: np.random.Generator) -> Supervision:
         if isinstance(self.data, Constrained):
-            return self.data.supervise(hold_out, generator)
+            if not hold_out.fraction or hold_out.split != "classes":
+                return self.data.supervise(hold_out, generator)
+            assert self._guarding is not None
+            rows, split, validation = hold_out_labelled(self._guarding, hold_out, generator)
+            supervision = self.data.supervise(HoldOut(usable_rows=rows), generator)
+            supervision.split, supervision.validation = split, validation
+            return supervision
         assert self.labels is not None
         lengths = list(map(count, self.data.domains))
         is_second = np.repeat([False, True], lengths) if len(lengths) > 1 else None

@@ -31,6 +31,7 @@ class Supervision(Protocol):
     rows: Array  # those that training uses
     n_batches: int  # in an epoch
     validation: Validation | None
+    split: str | None  # what it holds out: "rows" or "classes"
 
     def draw(self, generator: np.random.Generator) -> Array: ...
     def loss(self, criterion: Criterion, embeddings: Tensor, rows: Array) -> Tensor: ...
@@ -104,6 +105,9 @@ class _ConstraintSampler:
     def __init__(
         self, listed: Array, weights: Array, hold_out: HoldOut, generator: np.random.Generator
     ) -> None:
+        if hold_out.usable_rows is not None:
+            usable = weights * np.isin(listed, hold_out.usable_rows).all(axis=1)
+            weights = usable if usable.any() else weights  # training needs some of each kind
         listed, copies = np.unique(listed[weights > 0], axis=0, return_inverse=True)
         weights = np.bincount(copies.ravel(), weights[weights > 0])
         kept, held = generator.permutation(len(listed)), np.arange(0)
@@ -124,6 +128,8 @@ class _ConstraintSampler:
 
 class PairSupervision:
     """This supervision fills half of each batch with similar pairs, however rare they are."""
+
+    split: str | None = "rows"
 
     def __init__(
         self,
@@ -163,6 +169,8 @@ class MatchSupervision:
     Two rows that match, or that share a match, are never negatives of each other.
     """
 
+    split: str | None = "rows"
+
     def __init__(
         self,
         pairs: Array,
@@ -180,7 +188,8 @@ class MatchSupervision:
         self._sampler = _ConstraintSampler(pairs, weights, hold_out, generator)
         listed, held = self._sampler.listed, self._sampler.held
         self._known, self._trained = graph(pairs[weights > 0]), graph(listed)
-        self.rows = np.setdiff1d(range(n_rows), np.setdiff1d(held, listed))
+        usable = np.arange(n_rows) if hold_out.usable_rows is None else hold_out.usable_rows
+        self.rows = np.setdiff1d(usable, np.setdiff1d(held, listed))
         # A quarter of a batch is left for rows drawn from all of X, which need not be in a pair.
         self._n_pairs = max(1, 3 * batch_size // 8)
         self._n_others = max(1, batch_size - 2 * self._n_pairs)
@@ -213,6 +222,8 @@ class MatchSupervision:
 
 class TripletSupervision:
     """This supervision draws batches from the listed triplets."""
+
+    split: str | None = "rows"
 
     def __init__(
         self,

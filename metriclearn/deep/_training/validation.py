@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 from metriclearn._typing import Array
-from metriclearn.constraints import pairs_from_labels
+from metriclearn.constraints import linked_groups, pairs_from_labels
 from metriclearn.deep._readers.samples import evenly_spaced_rows
 from metriclearn.metrics import map_at_r
 from metriclearn.validation import hold_out, join_units
@@ -33,6 +33,7 @@ class HoldOut(NamedTuple):
     scoring: str = "auc"
     copies: Array | None = None  # the unit of each row, which its copies share
     groups: Array | None = None
+    usable_rows: Array | None = None  # for constraints, once whole classes have been held out
 
 
 class ValidationPairs(NamedTuple):
@@ -87,6 +88,16 @@ def choose_split(codes: Array) -> str:
     sizes = np.bincount(codes)
     has_many = len(sizes := sizes[sizes > 1]) >= MANY_CLASSES and len(sizes) > np.median(sizes)
     return "classes" if has_many else "rows"
+
+
+def linked_classes(similar: Array, n_rows: int) -> Array | None:
+    """Return the classes that similar pairs link the rows into, or None if they form none.
+
+    Wrong pairs, or a likeness that has degrees, chain most of the rows together.
+    """
+    codes = linked_groups(similar, n_rows)
+    sizes = np.bincount(codes[np.unique(similar)], minlength=1)
+    return codes if 3 * sizes.max() < 2 * sizes.sum() else None
 
 
 def _distinct_rows(codes: Array, copies: Array) -> Array:
