@@ -31,24 +31,31 @@ class LogDetPenalty(NamedTuple):
     alpha: float
     precision: Array
 
+    def _upper(self, factor: Array) -> Array | None:
+        """Return the Cholesky factor of L P Lᵀ, from L itself if that product has lost digits."""
+        relative = (factor * self.precision) @ factor.T
+        upper = cholesky(relative)
+        if upper is None or (np.diag(upper) ** 2 > 1e-6 * np.diag(relative)).all():
+            return upper
+        upper = np.linalg.qr((factor * np.sqrt(self.precision, dtype=np.float64)).T, "r")
+        return upper * np.sign(np.diag(upper))[:, None] if np.diag(upper).all() else None
+
     def value(self, factor: Array) -> float:
         if self.alpha == 0:
             return 0.0
-        relative = (factor * self.precision) @ factor.T
-        if (upper := cholesky(relative)) is None:
+        if (upper := self._upper(factor)) is None:
             return np.inf
-        divergence = float(np.trace(relative)) - log_det(upper) - len(factor)
+        divergence = float(np.square(upper).sum()) - log_det(upper) - len(factor)
         # At the prior itself the terms cancel, and leave only rounding error.
         return self.alpha * divergence if divergence > 1e-13 * len(factor) else 0.0
 
     def factor_gradient(self, factor: Array) -> Array:
         if self.alpha == 0:
             return np.zeros_like(factor)
-        weighted = factor * self.precision
-        upper = cholesky(weighted @ factor.T)
+        upper = self._upper(factor)
         assert upper is not None  # optimisers accept only finite values
         mixture = 2 * self.alpha * (np.eye(len(upper)) - cholesky_inverse(upper))
-        return mixture.astype(factor.dtype, copy=False) @ weighted
+        return mixture.astype(factor.dtype, copy=False) @ (factor * self.precision)
 
     def minimum(self, slope: Array) -> float:
         if (upper := cholesky(np.diag(self.precision) + slope / self.alpha)) is None:

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
@@ -148,6 +148,7 @@ def test_exactly_dependent_columns_keep_their_certificate():
 @pytest.mark.parametrize("learner", [ITML, LSML])
 @settings(max_examples=12)
 @given(seeds, st.sampled_from([1e6, 1e9, 1e12]), st.sampled_from(["diagonal", "isotropic"]))
+@example(1218994, 1e9, "isotropic")  # the optimum shrinks one direction to 4e-9 of the prior
 def test_with_one_huge_cell_no_tighter_fit_passes_a_bound(learner, seed, cell, prior):
     X, y = small_problem(seed, 30)
     X[seed % 30, seed % 3] = cell
