@@ -169,7 +169,9 @@ class MetricPredictor(MetricLearner):
             self.time_ = self._timeline and list(self.encoder_.kinds_)[self._timeline.place]
             times = self._timeline.training_times(locations) if self._timeline else None
             weights = self._screen(self._rows, outputs, weights, times)
-            kept, self._places, self._units = arrange(self._rows, outputs, weights, codes)
+            unedited = self.encoder_._without_edits(X, self._rows) if codes is None else self._rows
+            kept, self._places, self._units = arrange(self._rows, unedited, outputs, weights, codes)
+            del unedited
             self._rows, is_used = self._rows[kept], self._places >= 0
             weights = np.bincount(self._places[is_used], weights[is_used])
             targets = self._as_targets(outputs[kept], weights)._replace(groups=self._units)

@@ -244,6 +244,18 @@ class TableEncoder(TransformerMixin, BaseEstimator):
                 locations[:, place] = code.locate(values)
         return encoded, locations
 
+    def _without_edits(self, X: SamplesLike, encoded: Array) -> Array:
+        """Give the encoded rows of a fit the same features where their texts are edits."""
+        texts = [(at, code) for at, code in enumerate(self._codes) if isinstance(code, TextCode)]
+        if not texts:
+            return encoded
+        columns, unedited = list(self.format_.align(X, "TableEncoder").items()), encoded.copy()
+        for place, code in texts:
+            values = self.format_.spellings[place].read(*columns[place][::-1])
+            part = slice(*np.searchsorted(self.source_columns_, [place, place + 1]))
+            unedited[:, part] = encoded[code.first_edits(values), part]
+        return unedited
+
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Name each output feature after its column.
 

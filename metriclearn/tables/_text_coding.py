@@ -84,7 +84,8 @@ class TextCode:
 
     ``axes`` give the topics. Each of the ``scorers`` predicts the target without one fold of the
     texts. A training text is always scored without its own fold, so that no feature holds its own
-    row's target, and any other text gets their mean. The commonest texts are ``levels`` too.
+    row's target, and any other text gets their mean. The texts of one group, or the edits of one
+    text, share one of the ``units``, and so a fold. The commonest texts are ``levels`` too.
     """
 
     terms: dict[str, list[str]]
@@ -92,7 +93,7 @@ class TextCode:
     axes: Array
     scorers: Array
     keys: Array
-    folds: Array
+    units: Array
     levels: CategoryCode
 
     @classmethod
@@ -129,7 +130,7 @@ class TextCode:
             if groups is None:
                 units[:MOST_TEXTS] = _originals(vectors, means, EDIT_COSINES[encoder is not None])
             scorers = _fit_scorers(vectors, means, totals, units[:MOST_TEXTS])
-        code = replace(code, axes=axes, scorers=scorers, folds=(units % N_FOLDS).astype(np.int8))
+        code = replace(code, axes=axes, scorers=scorers, units=units.astype(np.int32))
         parts = np.hsplit(code._mapped(vectors, keys[:MOST_TEXTS]), [axes.shape[1]])
         topic, score = (max(_deviation(part, totals), LEAST_DEVIATION) for part in parts)
         return replace(code, axes=axes / np.float32(topic), scorers=scorers / np.float32(score))
@@ -152,7 +153,7 @@ class TextCode:
     def _mapped(self, vectors: Samples, keys: Array) -> Array:
         places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         scores = np.stack([vectors @ scorer for scorer in self.scorers])
-        own = scores[self.folds[places], np.arange(len(keys))]
+        own = scores[self.units[places] % N_FOLDS, np.arange(len(keys))]
         is_known = (self.keys[places] == keys)[:, None]
         return np.hstack([vectors @ self.axes, np.where(is_known, own, scores.mean(axis=0))])
 
@@ -162,6 +163,13 @@ class TextCode:
         mapped = [self._mapped(self._vectors(texts[b], encoder), keys[b]) for b in blocks]
         filled = np.vstack(mapped) * (texts != "")[:, None]
         return np.hstack([filled, self.levels.features(texts)])[places]
+
+    def first_edits(self, values: Array) -> Array:
+        """Return for each row of a fit without groups the first row with an edit of its text."""
+        _, keys, places = Texts.of(values)
+        units = self.units[np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)]
+        _, firsts, sets = np.unique(units, return_index=True, return_inverse=True)
+        return np.unique(places, return_index=True)[1][firsts[sets]][places]
 
     def suffixes(self) -> list[str]:
         topics = [f"topic {number + 1}" for number in range(self.axes.shape[1])]

@@ -47,12 +47,14 @@ def _agreeing_copies(rows: Array, y: Array) -> Array:
     return np.where(is_mixed[units], len(sizes) + each, units)
 
 
-def arrange(rows: Array, y: Array, weights: Array, groups: Array | None) -> Arrangement:
-    """Find the units, and merge the exact copies within each into one row."""
+def arrange(
+    rows: Array, unedited: Array, y: Array, weights: Array, groups: Array | None
+) -> Arrangement:
+    """Find the units among the ``unedited`` rows, and merge the exact copies within each."""
     keys = weights, *(() if groups is None else [groups]), content_keys(y), content_keys(rows)
     order = np.lexsort(keys)
     order = order[weights[order] > 0]
-    units = _agreeing_copies(rows[order], y[order])
+    units = _agreeing_copies(unedited[order], y[order])
     if groups is not None:
         units = join_groups(units, np.unique(groups[order], return_inverse=True)[1])
     is_kept = np.r_[True, np.diff(units) != 0]

@@ -63,6 +63,18 @@ def test_the_parts_of_words_are_weighted_as_scikit_learn_does():
         assert_allclose(found.toarray(), oracle.transform(asked).toarray(), atol=1e-6)
 
 
+def test_rows_that_differ_by_an_edit_of_their_text_are_held_out_together():
+    rng = np.random.default_rng(5)
+    words = ["".join(rng.choice(list("abcdefghiklmnoprstu"), 6)) for _ in range(500)]
+    texts = [" ".join(rng.choice(words, 8)) for _ in range(550)]
+    table = pd.DataFrame({"title": texts, "size": rng.normal(size=550)})
+    y = rng.normal(table["size"])
+    relisted = pd.concat([table[:150], table[:150].assign(title=table.title + " new")])
+    model = MetricRegressor(n_steps=10).fit(relisted, np.tile(y[:150], 2))
+    low, high = model.predict_interval(table[150:]).T
+    assert np.mean((low <= y[150:]) & (y[150:] <= high)) > 0.8
+
+
 @pytest.mark.parametrize("n_words", [6, 21])
 def test_rare_words_predict_and_the_column_gets_the_credit(n_words):
     model = MetricClassifier(n_steps=10).fit(*reviews(500, 0, n_words))
