@@ -42,6 +42,12 @@ SAMPLES |= {
     "pairs": X[INDICES[:20]],
     "table": TABLE,
     "signals": noise(60, 24, 3) + Y[:, None, None],
+    "formulae": [f"x {'+-*/%'[label]} f({row % 7}, y)" for row, label in enumerate(Y)],
+    "notes": TABLE.assign(
+        note=[f"{text} {WORDS[row // 12]} again" for row, text in enumerate(TEXTS)],
+        price=[f"{number:.2f} €".replace(".", ",") for number in X[:, 12]],
+    ),
+    "later": TABLE.assign(day=TABLE["day"] + pd.Timedelta(days=280)),
 }
 
 
@@ -89,8 +95,12 @@ def linear_models():
         ml.RFM(diagonal=False, n_components=5, center=True, random_state=3),
         ml.LMNNCV(n_components=6, random_state=3),
         ml.MMCCV(n_components=6, random_state=3),
+        ml.KernelLMNN(n_components=6, random_state=3),
+        ml.PrototypeClassifier(ml.RCA()),
     ]
-    return {type(learner).__name__: (learner.fit(FRAME, Y), "frame") for learner in learners}
+    return {type(learner).__name__: (learner.fit(FRAME, Y), "frame") for learner in learners} | {
+        "ConstrainedKMeans": (ml.ConstrainedKMeans(5).fit(X, INDICES[:40], SAME[:40]), "X"),
+    }
 
 
 def deep_models(folder):
@@ -102,7 +112,9 @@ def deep_models(folder):
     augment = ml.deep.Augmentation(shift=0.1, rotation=3.0, flip=True, rotate90=False)
     towers = ml.CrossDomainSiamese("mlp", network_b="cnn", shared=False, **shared | {"width": 12})
     twins = ml.CrossDomainSiamese(aligned=True, **shared | {"width": 10})
+    tree, auxiliary = ml.Siamese("tree", **shared), {"word": TABLE["word"], "size": X[:, 0]}
     return {
+        "tree": (tree.fit(SAMPLES["formulae"], Y, auxiliary=auxiliary), "formulae"),
         "mlp": siamese("mlp", "frame", loss="triplet", margin=0.3, mining="hard", normalize=False),
         "cnn": siamese("cnn", "images", image_size=(16, 12), augment=augment, width=14),
         "flat": siamese("linear", "grey", loss="contrastive", early_stopping=True),
@@ -118,7 +130,7 @@ def deep_models(folder):
 
 
 def table_and_search_models():
-    matches = np.column_stack([np.arange(60), Y])
+    matches, notes = np.column_stack([np.arange(60), Y]), SAMPLES["notes"]
     adapter = ml.RetrievalAdapter(n_components=7, random_state=0).fit(X, noise(5, 13), matches)
     return {
         "TableEncoder": (ml.TableEncoder().fit(TABLE), "table"),
@@ -128,6 +140,9 @@ def table_and_search_models():
         ),
         "MetricRegressor": (ml.MetricRegressor(random_state=0).fit(TABLE, X[:, 0]), "table"),
         "RetrievalAdapter": (adapter, "X"),
+        "notes": (ml.MetricClassifier().fit(notes, Y, groups=np.arange(60) // 6), "notes"),
+        "trend": (ml.MetricRegressor().fit(TABLE, X[:, 0] + np.arange(60)), "later"),
+        "RecordMatcher": (ml.RecordMatcher().fit(notes, notes[::-1], [(0, 59), (7, 52)]), "notes"),
     }
 
 
@@ -153,10 +168,12 @@ def outputs_of(model, first=None, second=None):
         return {}
     samples = SAMPLES[first][:8]
     methods = "transform", "predict", "predict_proba", "decision_function", "identify"
-    methods += "predict_interval", "transform_queries", "transform_documents"
+    methods += "predict_interval", "transform_queries", "transform_documents", "novelty", "match"
     found = {name: getattr(model, name)(samples) for name in methods if hasattr(model, name)}
     if isinstance(model, ml.Gallery):
         found["ids"], found["distances"] = model.search(samples, 7)
+    if getattr(model, "auxiliary_kinds_", None):
+        found["auxiliary"] = model.predict_auxiliary(samples)["size"]
     if second:
         found["second domain"] = model.transform(SAMPLES[second][:8], "b")
     if hasattr(model, "score_embeddings"):

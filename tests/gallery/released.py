@@ -1,6 +1,7 @@
 """Record the galleries that a release writes, for later code to honour.
 
-With the release on PYTHONPATH, run this file as a module with a new folder in ``tests/fixtures``.
+Once ``tests/released.py`` has recorded its models, and with the release on PYTHONPATH, run this
+file as a module with ``tests/fixtures/galleries_<version>``.
 """
 
 import gzip
@@ -12,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from metriclearn import RCA, Gallery, save
+from metriclearn import RCA, Gallery, load, save
 from tests.postgres import PROGRAMS, running_server
+from tests.released import user_module
 
 # A formula, because a release of NumPy may change what a seed gives.
 X = np.sin(np.arange(1400 * 3, dtype=float) ** 2).reshape(-1, 3)
@@ -47,8 +49,15 @@ def write(folder):
         filled(Gallery(model, store=f"{server}&gallery=released", index="hnsw"), 40)
         dump = subprocess.check_output([PROGRAMS / "pg_dump", "--no-owner", server])
         (folder / "postgresql.sql.gz").write_bytes(gzip.compress(dump))
-    save(gallery := filled(Gallery(model), 40), folder / "calibrated.mlearn")
-    save(gallery.enroll(X[40:70], range(40, 70)), folder / "grown.mlearn")
+    save(filled(Gallery(model), 40), folder / "calibrated.mlearn")
+    files = folder.with_name(folder.name.replace("galleries", "release")).glob("*.mlearn")
+    models = {path.stem: load(path, network=user_module()) for path in sorted(files)}
+    digests = {
+        name: Gallery(model).fingerprint[:12]
+        for name, model in models.items()
+        if hasattr(model, "transform") and name != "unfitted"
+    }
+    (folder / "fingerprints.json").write_text(json.dumps(digests, indent=0) + "\n")
 
 
 if __name__ == "__main__":

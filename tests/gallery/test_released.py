@@ -17,36 +17,46 @@ from tests.gallery.released import X, answers
 from tests.postgres import PROGRAMS
 from tests.released import user_module
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "galleries_0_2"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FOLDERS = sorted(FIXTURES.glob("galleries_*"))
+LAYOUT_1 = FIXTURES / "galleries_0_2"
 
 
-def recorded(name):
-    return json.loads((FOLDER / f"{name}.json").read_text())
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
 
 
-def unpacked(name):
-    return gzip.decompress((FOLDER / f"{name}.gz").read_bytes())
+def recorded(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
-def assert_works_as_recorded(gallery, name):
-    """The first change upgrades the layout. The calibration is known for one size alone."""
-    assert answers(gallery) == recorded(name)
-    with pytest.warns(UserWarning, match="outgrows"):
-        gallery.enroll(X[-1:], "new")
-    with pytest.raises(ValueError, match="calibrate again"):
-        gallery.identify(X[:1])
-    assert answers(gallery.remove("new")) == recorded(name)
+def unpacked(folder, name):
+    return gzip.decompress((folder / f"{name}.gz").read_bytes())
+
+
+def assert_works_as_recorded(gallery, folder, name):
+    """The first change upgrades the layout. Layout 1 knows its calibration for one size alone."""
+    assert answers(gallery) == recorded(folder, name)
+    if folder == LAYOUT_1:
+        with pytest.warns(UserWarning, match="outgrows"):
+            gallery.enroll(X[-1:], "new")
+        with pytest.raises(ValueError, match="calibrate again"):
+            gallery.identify(X[:1])
+    else:
+        assert gallery.enroll(X[-1:], "new").identify(X[-1:]) == ["new"]
+    assert answers(gallery.remove("new")) == recorded(folder, name)
 
 
 @pytest.mark.parametrize("index", ["flat", "hnsw"])
-def test_an_sqlite_file(tmp_path, monkeypatch, index):
+def test_an_sqlite_file(tmp_path, monkeypatch, folder, index):
     monkeypatch.setattr(_hnsw.Graph, "_link", lambda *_: pytest.fail("The file has the links."))
-    (path := tmp_path / "g").write_bytes(unpacked(f"{index}.db"))
-    gallery = Gallery(load(FOLDER / "model.mlearn"), store=f"sqlite:///{path}", index=index)
-    assert_works_as_recorded(gallery, index)
+    (path := tmp_path / "g").write_bytes(unpacked(folder, f"{index}.db"))
+    gallery = Gallery(load(folder / "model.mlearn"), store=f"sqlite:///{path}", index=index)
+    assert_works_as_recorded(gallery, folder, index)
     gallery.remove(1)
-    path.write_bytes(unpacked(f"{index}.db"))  # a backup from before the upgrade
-    assert_works_as_recorded(gallery, index)
+    path.write_bytes(unpacked(folder, f"{index}.db"))  # a backup from before the changes
+    assert_works_as_recorded(gallery, folder, index)
     assert os.listdir(tmp_path) == ["g"]
 
 
@@ -62,41 +72,52 @@ def without_privileges():
 @pytest.mark.skipif(not hasattr(os, "seteuid"), reason="needs POSIX permissions")
 @pytest.mark.parametrize("is_upgraded", [False, True])
 def test_an_sqlite_file_in_a_read_only_folder(is_upgraded):
-    model = load(FOLDER / "model.mlearn")
-    answers(load(FOLDER / "calibrated.mlearn"))  # which loads the kernels
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "g")).write_bytes(unpacked("flat.db"))
+    model = load(LAYOUT_1 / "model.mlearn")
+    answers(load(LAYOUT_1 / "calibrated.mlearn"))  # which loads the kernels
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "g")).write_bytes(unpacked(LAYOUT_1, "flat.db"))
         if is_upgraded:
             Gallery(model, store=f"sqlite:///{path}").remove([]).close()
         path.chmod(0o666)
-        os.chmod(folder, 0o555)
+        os.chmod(scratch, 0o555)
         with without_privileges():
             found = answers(gallery := Gallery(model, store=f"sqlite:///{path}"))
             with pytest.raises(PermissionError, match="read-only"):
                 gallery.remove(1)
-    assert found == recorded("flat")
+    assert found == recorded(LAYOUT_1, "flat")
 
 
-def test_a_postgresql_dump(server):
+def test_a_postgresql_dump(server, folder):
     with psycopg.connect(server, autocommit=True) as connection:
-        connection.execute("CREATE DATABASE released")
-    command = [PROGRAMS / "psql", "-vON_ERROR_STOP=1", url := f"{server}&dbname=released"]
-    subprocess.run(command, input=unpacked("postgresql.sql"), capture_output=True, check=True)
-    gallery = Gallery(load(FOLDER / "model.mlearn"), store=f"{url}&gallery=released", index="hnsw")
-    assert_works_as_recorded(gallery, "flat")
+        connection.execute(f"CREATE DATABASE {folder.name}")
+    command = [PROGRAMS / "psql", "-vON_ERROR_STOP=1", url := f"{server}&dbname={folder.name}"]
+    dump = unpacked(folder, "postgresql.sql")
+    subprocess.run(command, input=dump, capture_output=True, check=True)
+    gallery = Gallery(load(folder / "model.mlearn"), store=f"{url}&gallery=released", index="hnsw")
+    assert_works_as_recorded(gallery, folder, "flat")
 
 
-def test_a_saved_gallery(tmp_path):
-    save(gallery := load(FOLDER / "calibrated.mlearn"), tmp_path / "again")
-    assert_works_as_recorded(gallery, "flat")
-    assert_works_as_recorded(load(tmp_path / "again"), "flat")
+def test_a_saved_gallery(tmp_path, folder):
+    save(gallery := load(folder / "calibrated.mlearn"), tmp_path / "again")
+    assert_works_as_recorded(gallery, folder, "flat")
+    assert_works_as_recorded(load(tmp_path / "again"), folder, "flat")
+
+
+def test_a_gallery_that_was_saved_past_its_calibration_refuses():
     with pytest.raises(ValueError, match="grown too far from the 38"):
-        load(FOLDER / "grown.mlearn").identify(X[:1])
+        load(LAYOUT_1 / "grown.mlearn").identify(X[:1])
 
 
-@pytest.mark.parametrize(("name", "digest"), recorded("fingerprints").items())
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        (f"{folder.name.replace('galleries', 'release')}/{name}", digest)
+        for folder in FOLDERS
+        for name, digest in recorded(folder, "fingerprints").items()
+    ],
+)
 def test_a_released_model_keeps_the_digest_that_its_stores_hold(tmp_path, name, digest):
-    model = load(FOLDER.with_name("release_0_2") / f"{name}.mlearn", network=user_module())
+    model = load(FIXTURES / f"{name}.mlearn", network=user_module())
     save(model, tmp_path / "again")
     again = load(tmp_path / "again", network=user_module())
     assert Gallery(model).fingerprint == Gallery(again).fingerprint
@@ -104,5 +125,5 @@ def test_a_released_model_keeps_the_digest_that_its_stores_hold(tmp_path, name, 
 
 
 def test_a_released_table_model_loses_its_digest_when_it_is_fitted_again():
-    model = load(FOLDER.with_name("release_0_2") / "TableEncoder.mlearn")
+    model = load(FIXTURES / "release_0_2" / "TableEncoder.mlearn")
     assert Gallery(model).fingerprint != Gallery(model.fit(X)).fingerprint
