@@ -205,10 +205,10 @@ def read_rows(name: str, rows: ArrayLike, n_rows: float, lowest: int = 0) -> Arr
     numbers = np.asarray(check_complete(rows, name))
     kind = numbers.dtype.kind
     if kind not in "iuf" or (kind == "f" and (numbers != np.floor(numbers)).any()):
-        raise ValueError(f"{name} must be whole row numbers, not ids, flags or fractional values.")
+        raise ValueError(f"{name} must be whole row numbers, not ids, flags, fractions or NaN.")
     if (outside := numbers[(numbers < lowest) | (numbers >= n_rows)]).size:
         raise ValueError(
-            f"{name} include {outside[0]}, which is out of range: "
+            f"{name} include the index {outside[0]}, which is out of range: "
             f"the rows are numbered 0 to {n_rows - 1}."
         )
     return numbers.astype(np.intp, copy=False)

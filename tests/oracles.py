@@ -29,7 +29,10 @@ def _forms(X, pairs, A):
 
 
 def _solve(problem):
-    problem.solve(cp.CLARABEL, max_step_fraction=0.8)
+    try:
+        problem.solve(cp.CLARABEL, max_step_fraction=0.8)
+    except cp.SolverError:  # it stalls on a few problems
+        problem.solve(cp.SCS, eps=1e-8)
     assert problem.status in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE)
     return problem.value
 

@@ -47,7 +47,7 @@ LONG_WORK = 2 * 10**6
 
 @estimator_parameters
 class ConstrainedKMeans(ClusterMixin, MetricLearner):
-    """k-means under a metric that is learned from yes-or-no answers, all of which hold.
+    """Clustering under a metric that is learned from yes-or-no answers, all of which hold.
 
     Each row with an answer stands for a small cell of the rows around it. "Same" answers join
     cells, and k-means then groups the cells so that those answered "different" stay apart. A
@@ -246,7 +246,7 @@ class ConstrainedKMeans(ClusterMixin, MetricLearner):
             cells = make_cells(points, answers, n_free, generator, workers)
             sets = answers.groups[cells.rows][cells.of_rows]
             labels = cluster_sets(points, sets, answers, n_clusters, n_init, generator)
-            # A free cell is guessed by its distance to the means, so it only fills in for a cluster.
+            # A free cell is only guessed from the means, so it merely fills in for a cluster.
             own, is_tied = labels[cells.rows], np.isin(cells.rows, answered)
             is_kept = is_tied | ~np.isin(own, own[is_tied])
             self._centre_labels = own = own[is_kept]

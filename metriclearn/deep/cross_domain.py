@@ -80,6 +80,7 @@ def _with_shared_parameters(estimator: Any) -> Any:
     if estimator.__doc__ and Siamese.__doc__:
         heading = "Parameters\n----------\n"
         shared = inspect.cleandoc(Siamese.__doc__).partition(heading)[2].partition("\n\n")[0]
+        shared = shared.partition("\nauxiliary_weight :")[0]  # the rest is Siamese's own
         own = inspect.cleandoc(estimator.__doc__)
         estimator.__doc__ = own.replace(heading, f"{heading}{shared}\n") + "\n"
     return estimator

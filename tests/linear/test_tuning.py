@@ -117,7 +117,7 @@ def test_data_that_no_fold_can_learn_from_gets_the_usual_values(kind):
         ({"alphas": "strong"}, "alphas must be"),
         ({"n_neighbors": [2.5]}, "n_neighbors must be"),
         ({"cv": 1}, "cv must be at least 2"),
-        ({"cv": [([0, 1], [99])]}, "cv holds the index 99"),
+        ({"cv": [([0, 1], [99])]}, "cv include the index 99"),
         ({"prior": "flat"}, "prior must be"),
     ],
 )

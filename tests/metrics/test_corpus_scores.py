@@ -55,8 +55,8 @@ def test_a_repeated_pair_counts_once_with_its_highest_grade():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"pairs": [[0, 3]]}, "documents in pairs include 3"),
-        ({"pairs": [[-1, 0]]}, "queries in pairs include -1"),
+        ({"pairs": [[0, 3]]}, "documents in pairs include the index 3"),
+        ({"pairs": [[-1, 0]]}, "queries in pairs include the index -1"),
         ({"pairs": [[0, 0.5]]}, "whole row numbers"),
         ({"pairs": [["a", "b"]]}, "whole row numbers"),
         ({"pairs": [0, 1]}, r"shape \(n_pairs, 2\)"),

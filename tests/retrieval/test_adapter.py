@@ -428,7 +428,7 @@ def test_bad_questions_are_named(topics):
         adapter.search(queries[0])
     with pytest.raises(ValueError, match="a row for each of 40 documents"):
         adapter.transform_documents(documents, rows=[0])
-    with pytest.raises(ValueError, match="rows include 40"):
+    with pytest.raises(ValueError, match="rows include the index 40"):
         adapter.transform_documents(documents[:1], rows=[40])
-    with pytest.raises(ValueError, match="pairs include 40"):
+    with pytest.raises(ValueError, match="pairs include the index 40"):
         adapter.score(queries, [[0, 40]])
