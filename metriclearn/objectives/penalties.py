@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy.linalg import qr
 from scipy.optimize import brentq
 
 from metriclearn._linalg import cholesky, cholesky_inverse, log_det
@@ -37,7 +38,7 @@ class LogDetPenalty(NamedTuple):
         upper = cholesky(relative)
         if upper is None or (np.diag(upper) ** 2 > 1e-6 * np.diag(relative)).all():
             return upper
-        upper = np.linalg.qr((factor * np.sqrt(self.precision, dtype=np.float64)).T, "r")
+        upper = qr((factor * np.sqrt(self.precision, dtype=np.float64)).T, mode="economic")[1]
         return upper * np.sign(np.diag(upper))[:, None] if np.diag(upper).all() else None
 
     def value(self, factor: Array) -> float:
