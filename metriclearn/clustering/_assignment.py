@@ -82,7 +82,7 @@ def _cluster_apart(
             centres = means_by(labels, points, weights, n_clusters)[0]
             if np.array_equal(labels, before):
                 break
-        return weights @ squared_norms(points - centres[labels]), labels, costs
+        return float(weights @ squared_norms(points - centres[labels])), labels, costs
 
     _, labels, costs = min((descend() for _ in range(n_init)), key=lambda outcome: outcome[0])
     if np.equal(*labels[apart.T]).any():
