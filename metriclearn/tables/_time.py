@@ -12,6 +12,8 @@ from metriclearn.tables._encoder import TableEncoder
 from metriclearn.tables._strays import time_span
 
 LEAST_TIMES, LEAST_ROWS = 4, 20
+# A stray time this many spans ahead is a placeholder, such as 9999-12-31, in later rows too.
+PLACEHOLDER_HORIZON = 10
 
 
 def _number_code(encoder: TableEncoder, place: int) -> NumberCode | None:
@@ -70,6 +72,7 @@ class Timeline:
     columns: Array
     ramps: Array
     ends: Array
+    placeholders: Array
 
     @classmethod
     def find(
@@ -109,7 +112,8 @@ class Timeline:
         first, last = time_span(times)
         ends = rows[np.ix_(np.flatnonzero(weights > 0)[~(times > last)], ramps)].max(axis=0)
         span = float((last - first) * np.ptp(codes[place].knots) / unit)
-        return cls(place, first, last, span, np.array(list(codes)), ramps, ends)
+        placeholders = np.unique(times[times > last + PLACEHOLDER_HORIZON * (last - first)])
+        return cls(place, first, last, span, np.array(list(codes)), ramps, ends, placeholders)
 
     def _times(self, locations: Array) -> Array:
         return (locations[:, self.place].astype(np.float64) - self.first) / (self.last - self.first)
@@ -120,7 +124,8 @@ class Timeline:
         return np.where((times >= 0) & (times <= 1), times, np.nan)
 
     def horizons(self, locations: Array) -> Array:
-        return np.fmax(self._times(locations) - 1, 0)
+        is_time = ~np.isin(locations[:, self.place], self.placeholders)
+        return np.fmax(self._times(locations) - 1, 0) * is_time
 
     def stop(self, rows: Array, past: Array | None = None) -> Array:
         """Hold the ramps where the training or ``past`` rows left them, in place. Seasons go on."""

@@ -177,6 +177,7 @@ def test_a_stray_date_does_not_hide_that_rows_are_later(stray):
     model = MetricRegressor(**SHORT).fit(table[:200], SALES[:200])
     assert model.trend_ == pytest.approx(0.05, rel=0.3)
     assert np.abs(model.predict(DATED[200:]) - SALES[200:]).mean() < 1
+    assert model.predict(table[5:6]) < 50
 
 
 def test_the_latest_step_of_a_rising_price_is_no_bound():
