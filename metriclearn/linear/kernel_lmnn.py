@@ -27,13 +27,15 @@ from metriclearn.kernel_machine import (
 )
 from metriclearn.linear._prior import choose_prior
 from metriclearn.linear.lmnn import LMNN
-from metriclearn.validation import find_copies, hold_out, read_groups
+from metriclearn.validation import find_copies, read_groups
 
 # More classes than this are coded as random directions, so that the outputs stay few.
 MOST_OUTPUTS = 128
 # Wider rows reach the kernels only through the first map, which keeps its leading components.
 MOST_FEATURES, WIDE_COMPONENTS = 1024, 256
 MOST_EXACT_ROWS = 20_000
+# A sample takes this many rows of each class first, so that rare classes are in it.
+LEAST_SAMPLED = 10
 
 
 @estimator_parameters
@@ -81,7 +83,8 @@ class KernelLMNN(MetricLearner):
         The ``bandwidth``, ``exponent`` and ``ridge`` that each machine chose.
     duality_gap_ : float
         The proven gap of the last problem, given L and f, which come from non-convex choices. It
-        covers all triplets of the anchors, or with ``groups`` those of the nearest impostors.
+        covers all triplets of the anchors' untrimmed targets. With ``groups`` it covers those of
+        the nearest impostors, within a sample of at most ``max_exact_rows`` rows.
     objective_, converged_, n_iter_, history_
         Those of ``last_lmnn_``.
     n_features_in_ : int
@@ -153,7 +156,11 @@ class KernelLMNN(MetricLearner):
             self.first_lmnn_ = first = _fit_lmnn(self._lmnn(generator), X, labels, groups, held)
             first._earlier_passes = []  # which only a warm start would use
             if is_wide:
-                first.components_ = first.components_[:WIDE_COMPONENTS].copy()
+                first.components_ = first.components_[:WIDE_COMPONENTS].copy(order="K")
+            if (self.n_components or 0) > (
+                most := len(first.components_) + targets.values.shape[1]
+            ):
+                raise ValueError(f"n_components must be at most {most} for this data.")
             with start_workers(self.n_jobs) as workers:
                 scores = self._fit_machines(X, targets, held, generator, workers)
 
@@ -161,10 +168,7 @@ class KernelLMNN(MetricLearner):
             self._units = np.array([spread(mapped), spread(scores[held])])
             options = {"alpha": self.alpha, "prior": "isotropic", "n_passes": 1}
             last = self._lmnn(generator, n_components=self.n_components, **options)
-            joined = self._joined(mapped, scores)
-            if (self.n_components or 0) > joined.shape[1]:
-                raise ValueError(f"n_components must be at most {joined.shape[1]} for this data.")
-            self.last_lmnn_ = _fit_lmnn(last, joined, labels, groups, held)
+            self.last_lmnn_ = _fit_lmnn(last, self._joined(mapped, scores), labels, groups, held)
             self.__dict__.update({name: getattr(last, name) for name in self._reported})
         return self
 
@@ -183,10 +187,13 @@ class KernelLMNN(MetricLearner):
         return lmnn.set_output(transform="default")
 
     def _held_rows(self, labels: Array, groups: Array | None, generator: Any) -> Array:
-        """Return the rows that get a left-out score. Landmarks must not have seen their groups."""
+        """Return the rows that get a left-out score. Leaving out a group needs an exact machine."""
         if groups is None or len(labels) <= self.max_exact_rows:
             return np.arange(len(labels))
-        return hold_out(groups, min(0.5, self.max_exact_rows / len(labels)), generator).held
+        sizes, order = np.bincount(labels), np.lexsort((generator.random(len(labels)), labels))
+        ranks = np.argsort(order) - (np.cumsum(sizes) - sizes)[labels]
+        turns = np.where(ranks < LEAST_SAMPLED, -1 - labels, ranks / sizes[labels])
+        return np.sort(np.argsort(turns, kind="stable")[: self.max_exact_rows])
 
     def _fit_machines(
         self, X: Samples, targets: Targets, held: Array, generator: Any, workers: Workers
@@ -208,12 +215,18 @@ class KernelLMNN(MetricLearner):
             self._points[1] *= weights.astype(np.float32)
 
         problems = list(zip(self._points, kernels, strict=True))
-        if len(targets.values) <= self.max_exact_rows:
-            fits = workers.map(lambda each: fit_exactly(each[0], targets, each[1], held), problems)
+        sample, every = targets.take(held), np.arange(len(held))
+        sizes = generator, workers, max(2, self.max_exact_rows // 2)
+        if len(held) <= self.max_exact_rows:
+            fits = workers.map(lambda p: fit_exactly(p[0][held], sample, p[1], every), problems)
         else:
-            rest = held, generator, workers, max(2, self.max_exact_rows // 2)
-            fits = [fit_in_blocks(points, targets, kernel, *rest) for points, kernel in problems]
+            fits = [fit_in_blocks(view, targets, kernel, held, *sizes) for view, kernel in problems]
         self._machines: list[KernelMachine] = [machine for machine, _ in fits]
+        if len(held) < len(targets.values):  # a sample gave the scores, but all rows predict
+            self._machines = [
+                fit_in_blocks(view, targets, kernel, held[:0], *sizes)[0]
+                for view, kernel in problems
+            ]
         scores = np.zeros(targets.values.shape)
         scores[held] = np.mean([left_out for _, left_out in fits], axis=0)
         return scores
@@ -253,11 +266,16 @@ class KernelLMNN(MetricLearner):
 
 def _distinct_rows(X: Samples, labels: Array) -> Array:
     """Return one row for each set of copies, in an order that follows the rows' values."""
-    order = np.lexsort((content_keys(X), labels))
-    keys = np.column_stack([labels, find_copies(X)])[order]
-    firsts = order[np.sort(np.unique(keys, axis=0, return_index=True)[1])]
+    order = np.lexsort((keys := content_keys(X), labels))
+
+    def firsts(copies: Array) -> Array:
+        both = np.column_stack([labels, copies])[order]
+        return order[np.sort(np.unique(both, axis=0, return_index=True)[1])]
+
+    if len(rows := firsts(find_copies(X))) >= 2 * (labels.max() + 1):
+        return rows
     # Where the near copies are whole classes, they are all that there is to learn from.
-    return firsts if len(firsts) >= 2 * (labels.max() + 1) else order
+    return rows if len(rows := firsts(keys)) > labels.max() + 1 else order
 
 
 def _targets(labels: Array, generator: np.random.Generator) -> Targets:

@@ -125,6 +125,18 @@ def test_groups_beyond_the_exact_size():
     assert accuracy(learned, rows, y, *patients(1, 200)[:2]) > 0.75
 
 
+def test_two_sites_beyond_the_exact_size():
+    learned = KernelLMNN(max_exact_rows=120).fit(X, Y, np.arange(200) % 2)
+    assert accuracy(learned, X, Y, *TEST) > accuracy(StandardScaler().fit(X), X, Y, *TEST) + 0.05
+
+
+def test_copies_count_once_among_classes_of_one_row():
+    y = np.arange(40) % 30
+    with pytest.warns(UserWarning, match="class"):
+        once, often = (KernelLMNN().fit(np.tile(X[:40], (n, 1)), np.tile(y, n)) for n in (1, 4))
+    assert_allclose(often.transform(X), once.transform(X), atol=1e-4)
+
+
 def test_triplets_across_groups_match_a_loop():
     rows, y, groups = patients(2, 8)
     triplets = triplets_across_groups(rows, y, groups, 2)
