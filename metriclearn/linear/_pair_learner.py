@@ -18,6 +18,7 @@ from metriclearn._validation import (
 )
 from metriclearn.base import IterativeLearner
 from metriclearn.constraints import (
+    ClassRanges,
     PairConstraints,
     default_count,
     group_by_class,
@@ -27,7 +28,7 @@ from metriclearn.constraints import (
     sample_dissimilar,
     sample_pairs,
 )
-from metriclearn.distances import identical_rows
+from metriclearn.distances import identical_rows, own_rows, search_neighbors
 from metriclearn.linear._fit_context import (
     FitContext,
     labelled_rows,
@@ -43,6 +44,8 @@ from metriclearn.solvers.solution import History, Solution
 MOST_RANKING_COMPONENTS = 128
 # The ranking settles long before the bound that would certify its pass does.
 MOST_RANKING_ITERATIONS = 20
+# Classes count as confused once this share of the rows is nearest to a row of another.
+LEAST_CONFUSED = 0.01
 
 
 class Limits(NamedTuple):
@@ -95,6 +98,25 @@ def _separable(X: Samples, dissimilar: WeightedPairs) -> tuple[WeightedPairs, in
     return dissimilar.where(~identical), int(identical.sum())
 
 
+def _near_pairs(
+    context: FitContext, factor: Array, classes: ClassRanges, anchors: Array, n_neighbors: int
+) -> list[WeightedPairs] | None:
+    """Return the nearest similar and dissimilar pairs under a map, or None if they say nothing."""
+    X, workers = context.X, context.workers
+    points = X @ factor.T
+    if X.shape[1] > X.shape[0]:
+        # So many features can part any classes. Near pairs would then keep only the nearest two.
+        own = own_rows(len(points))[anchors]
+        nearest = search_neighbors(points, points[anchors], 1, own, workers)[1][:, 0]
+        starts, ends = classes.of_each_row()[anchors].T
+        is_confused = ((nearest < starts) | (nearest >= ends)) & (ends - starts > 1)
+        if is_confused.mean() < LEAST_CONFUSED:
+            return None
+    near = nearest_pairs(points, classes, anchors, n_neighbors, workers)
+    distinct = [pairs[~identical_rows(X, pairs)] for pairs in near]
+    return list(map(WeightedPairs.unweighted, distinct)) if all(map(len, distinct)) else None
+
+
 class PairLearner(IterativeLearner):
     """The base of the learners from pairs, which gives ``fit`` and ``fit_pairs`` to ``_solve``."""
 
@@ -103,6 +125,7 @@ class PairLearner(IterativeLearner):
     prior: Any
     random_state: Any
     _needs_both_kinds = True
+    _stored: tuple[str, ...] = ("near_pairs_?",)
 
     def _check_parameters(self) -> None:
         check_count("n_pairs", self.n_pairs, allow_none=True)
@@ -146,12 +169,15 @@ class PairLearner(IterativeLearner):
         drawn = sample_dissimilar(groups, self.n_pairs, make_generator(self.random_state))
         return WeightedPairs.unweighted(groups.order[drawn])
 
-    def _finish(self, solution: Solution, history: History, n_skipped: int) -> None:
+    def _finish(
+        self, solution: Solution, history: History, n_skipped: int, near_pairs: bool = False
+    ) -> None:
         if n_skipped:
             warnings.warn(
                 f"Skipped {n_skipped} dissimilar pairs of identical rows, which are inseparable.",
                 stacklevel=3,
             )
+        self.near_pairs_ = near_pairs
         self._store(solution.factor, solution, history)
 
     def fit(self, X: SamplesLike, y: ArrayLike | PairConstraints) -> Self:
@@ -182,7 +208,7 @@ class PairLearner(IterativeLearner):
             dissimilar, n_skipped = _separable(X, dissimilar)
             start = self.components_ if self._starts_warm() else None
             prior, n_neighbors = self._prior_and_neighbors()
-            is_low_rank = self._is_low_rank(X)
+            is_low_rank, near = self._is_low_rank(X), None
             with open_context(self, X, prior, classes) as context:
                 if is_low_rank:
                     context = in_subspace(context, classes, n_components)
@@ -191,17 +217,12 @@ class PairLearner(IterativeLearner):
                     rough = self._limits.for_ranking()
                     first = self._solve(context, similar, dissimilar, None, n_ranking, rough).factor
                     anchors = generator.permutation(X.shape[0])[: max(1, n_pairs // n_neighbors)]
-                    near = nearest_pairs(
-                        X @ first.T, classes, np.sort(anchors), n_neighbors, context.workers
-                    )
-                    # Among many copies, the nearest rows may say nothing. Random pairs then stay.
-                    alike, unlike = (pairs[~identical_rows(X, pairs)] for pairs in near)
-                    if len(alike) and len(unlike):
-                        similar, dissimilar = map(WeightedPairs.unweighted, (alike, unlike))
+                    near = _near_pairs(context, first, classes, np.sort(anchors), n_neighbors)
+                    similar, dissimilar = near or (similar, dissimilar)
                 solution = self._solve(
                     context, similar, dissimilar, start, n_components, self._limits
                 )
-            self._finish(solution, context.history, n_skipped)
+            self._finish(solution, context.history, n_skipped, near is not None)
         return self
 
     def fit_pairs(

@@ -97,6 +97,8 @@ class LSML(PairLearner):
         The number of iterations over all passes.
     history_ : list of dict
         The "pass", "iteration", "seconds", "objective" and "duality_gap" after each iteration.
+    near_pairs_ : bool
+        Whether :meth:`fit` learned from near pairs. See :doc:`/mmc` for when it does not.
     prior_ : str
         The kind of prior that was used: "diagonal", "isotropic" or "matrix".
     feature_importances_ : ndarray of shape (n_features,)

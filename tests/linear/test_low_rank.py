@@ -115,3 +115,19 @@ def test_a_grid_search_over_the_margin_reads_text():
 def test_what_needs_a_full_matrix_is_refused(options):
     with pytest.raises(ValueError, match="low-rank"):
         LMNN(**options).fit(X, Y)
+
+
+@pytest.mark.parametrize("n_markers", [1500, 17_000])
+def test_mmc_keeps_every_class_apart_on_genotypes(n_markers):
+    rng, y = np.random.default_rng(0), np.arange(300) % 5
+    frequencies = np.tile(rng.uniform(0.1, 0.5, n_markers), (5, 1))
+    frequencies[:, :300] += rng.normal(0, 0.2, (5, 300))
+    genotypes = rng.binomial(2, frequencies.clip(0.02, 0.98)[y]).astype(float)
+    mmc = MMC(n_pairs=3000, random_state=0).fit(genotypes[:150], y[:150])
+    raw, learned = (
+        KNeighborsClassifier(3).fit(rows[:150], y[:150]).score(rows[150:], y[150:])
+        for rows in (genotypes, mmc.transform(genotypes))
+    )
+    assert not mmc.near_pairs_
+    assert learned >= raw
+    assert MMC(random_state=0).fit(genotypes[:, :20], y).near_pairs_

@@ -137,7 +137,7 @@ def test_one_pair_of_each_kind_is_enough(alpha):
         ([[0, 1], [2, 2]], [1, 0], None, "identical rows"),
         ([[0, -1], [2, 3]], [1, 0], None, "index -1"),
         ([[0, 150], [2, 3]], [1, 0], None, "index 150"),
-        ([[0, 0.5], [2, 3]], [1, 0], None, "fractional"),
+        ([[0, 0.5], [2, 3]], [1, 0], None, "fractions"),
         ([[0, np.nan], [2, 3]], [1, 0], None, "NaN"),
         (np.zeros((2, 2, 10)), [1, 0], None, "row indices"),
         ([[0, 1], [2, 3]], [1, 2], None, "same must hold"),
