@@ -5,8 +5,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["HF_HUB_OFFLINE"] = "1"
-# Test processes run side by side, so idle OpenMP threads must not spin.
+# Test processes run side by side, so idle OpenMP and BLAS threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 
 settings.register_profile(
     "seeded",
