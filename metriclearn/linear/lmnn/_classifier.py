@@ -168,4 +168,20 @@ class LMNNClassifier(ClassifierMixin, BaseLMNN):
         return self.classes_[best]
 
     def score(self, X: SamplesLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the accuracy of :meth:`predict`.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to classify.
+        y : array-like of shape (n_samples,)
+            Their true classes.
+        sample_weight : array-like of shape (n_samples,), optional
+            The weight of each row.
+
+        Returns
+        -------
+        float
+            The share of the rows that get their true class.
+        """
         return super().score(*in_memory(X, y, sample_weight))
