@@ -30,8 +30,9 @@ def export_onnx(
     Parameters
     ----------
     model : fitted estimator
-        A linear learner, a network, a ``RetrievalAdapter``, or a Pipeline or a search that holds
-        them. Other scikit-learn transformers among the steps are converted by skl2onnx.
+        A linear learner, ``KernelLMNN``, a network, a ``RetrievalAdapter``, or a Pipeline or a
+        search that holds them. Other scikit-learn transformers among the steps are converted by
+        skl2onnx.
     path : str or path
         The file to write or replace. An export that fails leaves an earlier file whole.
     example : array-like, optional

@@ -200,5 +200,5 @@ class TunedLearner(IterativeLearner):
         self.best_params_ = best
         for name in declared_fields(IterativeLearner).keys() & vars(fitted):
             setattr(self, name, getattr(fitted, name))
-        for name in self._stored:
-            setattr(self, name, getattr(fitted, name, None) or getattr(fitted, name[:-1]))
+        for name in (name.rstrip("?") for name in self._stored):
+            setattr(self, name, getattr(fitted, name if hasattr(fitted, name) else name[:-1]))

@@ -83,8 +83,8 @@ class KernelLMNN(MetricLearner):
         The ``bandwidth``, ``exponent`` and ``ridge`` that each machine chose.
     duality_gap_ : float
         The proven gap of the last problem, given L and f, which come from non-convex choices. It
-        covers all triplets of the anchors' untrimmed targets. With ``groups`` it covers those of
-        the nearest impostors, within a sample of at most ``max_exact_rows`` rows.
+        covers all triplets of the rows in the loss, without outlying targets. With ``groups`` it
+        covers those of the nearest impostors, within a sample of at most ``max_exact_rows`` rows.
     objective_, converged_, n_iter_, history_
         Those of ``last_lmnn_``.
     n_features_in_ : int
@@ -157,9 +157,8 @@ class KernelLMNN(MetricLearner):
             first._earlier_passes = []  # which only a warm start would use
             if is_wide:
                 first.components_ = first.components_[:WIDE_COMPONENTS].copy(order="K")
-            if (self.n_components or 0) > (
-                most := len(first.components_) + targets.values.shape[1]
-            ):
+            most = len(first.components_) + targets.values.shape[1]
+            if (self.n_components or 0) > most:
                 raise ValueError(f"n_components must be at most {most} for this data.")
             with start_workers(self.n_jobs) as workers:
                 scores = self._fit_machines(X, targets, held, generator, workers)
@@ -192,7 +191,8 @@ class KernelLMNN(MetricLearner):
             return np.arange(len(labels))
         sizes, order = np.bincount(labels), np.lexsort((generator.random(len(labels)), labels))
         ranks = np.argsort(order) - (np.cumsum(sizes) - sizes)[labels]
-        turns = np.where(ranks < LEAST_SAMPLED, -1 - labels, ranks / sizes[labels])
+        class_turns = -1 - generator.permutation(len(sizes))
+        turns = np.where(ranks < LEAST_SAMPLED, class_turns[labels], ranks / sizes[labels])
         return np.sort(np.argsort(turns, kind="stable")[: self.max_exact_rows])
 
     def _fit_machines(
@@ -215,9 +215,9 @@ class KernelLMNN(MetricLearner):
             self._points[1] *= weights.astype(np.float32)
 
         problems = list(zip(self._points, kernels, strict=True))
-        sample, every = targets.take(held), np.arange(len(held))
         sizes = generator, workers, max(2, self.max_exact_rows // 2)
         if len(held) <= self.max_exact_rows:
+            sample, every = targets.take(held), np.arange(len(held))
             fits = workers.map(lambda p: fit_exactly(p[0][held], sample, p[1], every), problems)
         else:
             fits = [fit_in_blocks(view, targets, kernel, held, *sizes) for view, kernel in problems]

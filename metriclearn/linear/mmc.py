@@ -58,7 +58,7 @@ class MMC(PairLearner):
         class and of other classes, this many of each. None or ``alpha=0`` keeps the random pairs.
     n_components : int, optional
         Keep this many leading components of the optimum. Defaults to the number of features, or
-        past 4,096 of them to a low rank, usually 128.
+        past the :doc:`limit </inputs>` of a full matrix to a low rank, usually 128.
     solver : {"auto", "projected_gradient", "cvxpy"}, default="auto"
         Both reach the same optimum. "auto" is "projected_gradient", the faster.
     tol : float, default=1e-3

@@ -197,7 +197,7 @@ class MMCCV(TunedLearner):
     random_state: Any = None
 
     _plain = MMC
-    _stored = ("alpha_", "n_neighbors_")
+    _stored = ("alpha_", "n_neighbors_", "near_pairs_?")
 
     def _grid(self) -> Grid:
         check_neighbors = partial(check_count, allow_none=True)

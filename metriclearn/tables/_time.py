@@ -12,8 +12,9 @@ from metriclearn.tables._encoder import TableEncoder
 from metriclearn.tables._strays import time_span
 
 LEAST_TIMES, LEAST_ROWS = 4, 20
-# A stray time this many spans ahead is a placeholder, such as 9999-12-31, in later rows too.
-PLACEHOLDER_HORIZON = 10
+# A placeholder, such as 9999-12-31, lies over this many spans ahead. If no training row has one, it
+# is a date that also lies this many days ahead.
+PLACEHOLDER_HORIZON, PLACEHOLDER_DAYS = 10, 50 * 365
 
 
 def _number_code(encoder: TableEncoder, place: int) -> NumberCode | None:
@@ -63,6 +64,7 @@ class Timeline:
     The training span runs from the location ``first`` to ``last``, and leaves out stray times. A
     time is 0 and 1 there, and a *horizon* is its excess over 1. ``span`` is in days for a date, and
     else in the column's own unit. ``ends`` has the value of each ramp at the end of the span.
+    Locations from ``never`` on are placeholders.
     """
 
     place: int
@@ -72,7 +74,7 @@ class Timeline:
     columns: Array
     ramps: Array
     ends: Array
-    placeholders: Array
+    never: float
 
     @classmethod
     def find(
@@ -112,8 +114,10 @@ class Timeline:
         first, last = time_span(times)
         ends = rows[np.ix_(np.flatnonzero(weights > 0)[~(times > last)], ramps)].max(axis=0)
         span = float((last - first) * np.ptp(codes[place].knots) / unit)
-        placeholders = np.unique(times[times > last + PLACEHOLDER_HORIZON * (last - first)])
-        return cls(place, first, last, span, np.array(list(codes)), ramps, ends, placeholders)
+        least, most = PLACEHOLDER_HORIZON, PLACEHOLDER_DAYS / span if unit == DAY else np.inf
+        ahead = times[times > last + least * (last - first)].astype(np.float64)
+        never = float(ahead.min(initial=last + max(least, most) * (last - first)))
+        return cls(place, first, last, span, np.array(list(codes)), ramps, ends, never)
 
     def _times(self, locations: Array) -> Array:
         return (locations[:, self.place].astype(np.float64) - self.first) / (self.last - self.first)
@@ -124,8 +128,8 @@ class Timeline:
         return np.where((times >= 0) & (times <= 1), times, np.nan)
 
     def horizons(self, locations: Array) -> Array:
-        is_time = ~np.isin(locations[:, self.place], self.placeholders)
-        return np.fmax(self._times(locations) - 1, 0) * is_time
+        is_time = locations[:, self.place].astype(np.float64) < self.never
+        return np.where(is_time, np.fmax(self._times(locations) - 1, 0), 0)
 
     def stop(self, rows: Array, past: Array | None = None) -> Array:
         """Hold the ramps where the training or ``past`` rows left them, in place. Seasons go on."""

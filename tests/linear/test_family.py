@@ -269,5 +269,5 @@ def test_weights_drop_and_repeat_constraints_and_indices_are_checked(learner, me
     repeated = fit(*(np.repeat(part, weights, axis=0) for part in given))
     assert_same_metric(fit(*given, weights), repeated, 2e-3)
     for bad in (given[0] - 1, given[0] + 1, given[0] / 2):
-        with pytest.raises(ValueError, match="index|indices|row numbers"):
+        with pytest.raises(ValueError, match=r"index|indices|row numbers"):
             fit(bad, *given[1:])

@@ -180,6 +180,12 @@ def test_a_stray_date_does_not_hide_that_rows_are_later(stray):
     assert model.predict(table[5:6]) < 50
 
 
+@pytest.mark.parametrize("placeholder", ["2099-12-31", "9999-12-31"])
+def test_a_placeholder_that_the_fit_never_saw_gets_no_trend(dated, placeholder):
+    assert dated.predict(DATED[:1].assign(day=np.datetime64(placeholder))) < 50
+    assert dated.predict(DATED[:1].assign(day=DATED.day[0] + pd.Timedelta(days=4000))) > 100
+
+
 def test_the_latest_step_of_a_rising_price_is_no_bound():
     y = np.c_[100 + DAYS // 10, np.clip(3 + NOISE[0].round(), 1, 4)]
     model = MetricRegressor(**QUICK).fit(DATED[:200], y[:200])

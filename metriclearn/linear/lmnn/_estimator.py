@@ -235,7 +235,8 @@ class LMNN(BaseLMNN):
         come from all rows, so the time grows in proportion to the rows. Defaults to every row.
     n_components : int, optional
         The number of rows of ``components_``. Fewer than the features make the problem non-convex.
-        Defaults to the number of features, or past 4,096 of them to a low rank, usually 128.
+        Defaults to the number of features, or past the :doc:`limit </inputs>` of a full matrix to
+        a low rank, usually 128.
     solver : {"auto", "lbfgs", "projected_gradient", "cvxpy"}, default="auto"
         All reach the same optimum. "auto" is "lbfgs", the fastest.
     tol : float, default=1e-2
