@@ -158,3 +158,8 @@ def test_similar_pairs_are_enough(cv):
     model = quick(MMCCV, alphas=(1, 1e4), cv=cv).fit_pairs(X, pairs[same], same[same])
     assert model.alpha_ == 1
     assert len(model.cv_results_["mean_loss"]) == 2
+
+
+def test_mmccv_says_whether_it_learned_from_near_pairs():
+    assert quick(MMCCV, n_neighbors=5).fit(*blobs()).near_pairs_
+    assert not quick(MMCCV).fit(*blobs()).near_pairs_
