@@ -28,7 +28,11 @@ def _scores(X: np.ndarray, y: np.ndarray, seed: int) -> list[float]:
     model = ConstrainedKMeans(len(set(y)), random_state=seed)
 
     def labels_from(pairs: np.ndarray) -> np.ndarray:
-        return model.fit_predict(X, pairs, y[pairs[:, 0]] == y[pairs[:, 1]])
+        same = y[pairs[:, 0]] == y[pairs[:, 1]]
+        labels = model.fit_predict(X, pairs, same)
+        if ((labels[pairs[:, 0]] == labels[pairs[:, 1]]) != same).any():
+            raise RuntimeError("The clusters break an answer.")
+        return labels
 
     def asking(batch_size: int) -> np.ndarray:
         labels = labels_from(pairs := np.empty((0, 2), int))
