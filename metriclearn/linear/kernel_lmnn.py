@@ -27,7 +27,7 @@ from metriclearn.kernel_machine import (
 )
 from metriclearn.linear._prior import choose_prior
 from metriclearn.linear.lmnn import LMNN
-from metriclearn.validation import find_copies, read_groups
+from metriclearn.validation import distinct_rows, find_copies, read_groups
 
 # More classes than this are coded as random directions, so that the outputs stay few.
 MOST_OUTPUTS = 128
@@ -147,7 +147,7 @@ class KernelLMNN(MetricLearner):
             is_wide = X.shape[1] > MOST_FEATURES
             X = sparse.csr_array(X) if is_wide and sparse.issparse(X) else dense(X)
             labels, generator = encode_labels(y, X.shape[0])[1], make_generator(self.random_state)
-            rows = _distinct_rows(X, labels)
+            rows = _rows_to_learn(X, labels)
             groups = None if groups is None else read_groups(groups, len(labels))[rows]
             X, labels = X[rows], labels[rows]
             targets = _targets(labels, generator)._replace(groups=groups)
@@ -264,18 +264,16 @@ class KernelLMNN(MetricLearner):
         return tags
 
 
-def _distinct_rows(X: Samples, labels: Array) -> Array:
+def _rows_to_learn(X: Samples, labels: Array) -> Array:
     """Return one row for each set of copies, in an order that follows the rows' values."""
-    order = np.lexsort((keys := content_keys(X), labels))
-
-    def firsts(copies: Array) -> Array:
-        both = np.column_stack([labels, copies])[order]
-        return order[np.sort(np.unique(both, axis=0, return_index=True)[1])]
-
-    if len(rows := firsts(find_copies(X))) >= 2 * (labels.max() + 1):
+    keys, n_classes = content_keys(X), labels.max() + 1
+    order = np.lexsort((keys, labels))
+    rows = order[distinct_rows(labels[order], find_copies(X)[order])]
+    if len(rows) >= 2 * n_classes:
         return rows
     # Where the near copies are whole classes, they are all that there is to learn from.
-    return rows if len(rows := firsts(keys)) > labels.max() + 1 else order
+    rows = order[distinct_rows(labels[order], keys[order])]
+    return rows if len(rows) > n_classes else order
 
 
 def _targets(labels: Array, generator: np.random.Generator) -> Targets:

@@ -20,6 +20,7 @@ from metriclearn.validation._splits import (
     time_folds as time_folds,
 )
 from metriclearn.validation._units import (
+    distinct_rows as distinct_rows,
     find_units as find_units,
     join_groups as join_groups,
     join_units as join_units,

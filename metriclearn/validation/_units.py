@@ -49,6 +49,11 @@ def find_units(X: Samples, groups: ArrayLike | None = None) -> Array:
     return copies if groups is None else join_groups(copies, read_groups(groups, X.shape[0]))
 
 
+def distinct_rows(labels: Array, copies: Array) -> Array:
+    """Return, in order, the first row of each set of copies within each class."""
+    return np.sort(np.unique(np.column_stack([copies, labels]), axis=0, return_index=True)[1])
+
+
 def pair_units(pairs: Array) -> Array:
     """Return units in which a pair that is listed again, in either order, has one number."""
     return np.unique(np.sort(pairs), axis=0, return_inverse=True)[1].ravel()

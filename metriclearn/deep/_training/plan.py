@@ -35,7 +35,7 @@ from metriclearn.deep._training.validation import (
 )
 from metriclearn.deep.losses import ClassificationLoss, VerificationLoss
 from metriclearn.deep.networks import CNN, MLP, SequenceNetwork, SignalNetwork, TextNetwork
-from metriclearn.validation import find_copies, pair_units
+from metriclearn.validation import distinct_rows, find_copies, pair_units
 
 # A head that stops early moves slowly, so that an epoch does not step past the best weights.
 # Its rate is this over the root of its number of inputs, which turns each row by 1% at most.
@@ -204,10 +204,9 @@ class Plan:
             if may_stop and not has_validation_data:
                 n_classes = n_classes_to_hold_out(labels, hold_out := self._kept_together())
                 if n_classes < FEWEST_CLASSES and given.early_stopping == "auto":
+                    assert hold_out.copies is not None
                     # Only a class's further distinct rows teach anything.
-                    n_further = (
-                        len(np.unique(np.c_[hold_out.copies, labels], axis=0)) - labels.max()
-                    )
+                    n_further = len(distinct_rows(labels, hold_out.copies)) - labels.max()
                     most_steps = min(BRIEF_STEPS, int(n_further))
         elif is_new_head and may_stop and not has_validation_data:
             assert isinstance(self.data, Constrained)

@@ -13,7 +13,7 @@ from metriclearn._typing import Array
 from metriclearn.constraints import linked_groups, pairs_from_labels
 from metriclearn.deep._readers.samples import evenly_spaced_rows
 from metriclearn.metrics import map_at_r
-from metriclearn.validation import hold_out, join_units
+from metriclearn.validation import distinct_rows, hold_out, join_units
 
 Embed = Callable[[Array], Array]
 TOO_FEW_TO_HOLD_OUT = (
@@ -100,11 +100,6 @@ def linked_classes(similar: Array, n_rows: int) -> Array | None:
     return codes if 3 * sizes.max() < 2 * sizes.sum() else None
 
 
-def _distinct_rows(codes: Array, copies: Array) -> Array:
-    """A copy is always nearest, so only one of them is scored."""
-    return np.sort(np.unique(np.column_stack([copies, codes]), axis=0, return_index=True)[1])
-
-
 def _whole_classes(codes: Array, distinct: Array, options: HoldOut) -> tuple[Array, Array]:
     """Return units that part no class, and the distinct rows that have a positive."""
     units = codes if options.copies is None else join_units(codes, options.copies)
@@ -118,7 +113,7 @@ def _whole_classes(codes: Array, distinct: Array, options: HoldOut) -> tuple[Arr
 def n_classes_to_hold_out(codes: Array, options: HoldOut) -> int:
     """Count the classes that could be held out and scored, each without any of the others."""
     assert options.copies is not None
-    units, rows = _whole_classes(codes, _distinct_rows(codes, options.copies), options)
+    units, rows = _whole_classes(codes, distinct_rows(codes, options.copies), options)
     return len(np.unique(units[rows]))
 
 
@@ -129,7 +124,7 @@ def hold_out_labelled(
     units = copies = np.arange(len(codes)) if options.copies is None else options.copies
     if options.groups is not None:
         units = join_units(copies, options.groups)
-    distinct = _distinct_rows(codes, copies)
+    distinct = distinct_rows(codes, copies)  # a copy is always nearest, so only one is scored
     split = choose_split(codes[distinct]) if options.split == "auto" else options.split
     if split == "classes":
         (units, rows), strata = _whole_classes(codes, distinct, options), None
