@@ -114,9 +114,9 @@ class Timeline:
         first, last = time_span(times)
         ends = rows[np.ix_(np.flatnonzero(weights > 0)[~(times > last)], ramps)].max(axis=0)
         span = float((last - first) * np.ptp(codes[place].knots) / unit)
-        least, most = PLACEHOLDER_HORIZON, PLACEHOLDER_DAYS / span if unit == DAY else np.inf
-        ahead = times[times > last + least * (last - first)].astype(np.float64)
-        never = float(ahead.min(initial=last + max(least, most) * (last - first)))
+        seen = times[times > last + PLACEHOLDER_HORIZON * (last - first)].astype(np.float64)
+        horizon = max(PLACEHOLDER_HORIZON, PLACEHOLDER_DAYS / span) if unit == DAY else np.inf
+        never = float(seen.min(initial=last + horizon * (last - first)))
         return cls(place, first, last, span, np.array(list(codes)), ramps, ends, never)
 
     def _times(self, locations: Array) -> Array:
