@@ -268,6 +268,8 @@ def test_weights_drop_and_repeat_constraints_and_indices_are_checked(learner, me
 
     repeated = fit(*(np.repeat(part, weights, axis=0) for part in given))
     assert_same_metric(fit(*given, weights), repeated, 2e-3)
-    for bad in (given[0] - 1, given[0] + 1, given[0] / 2):
-        with pytest.raises(ValueError, match=r"index|indices|row numbers"):
+    outside = "include the index .* out of range"
+    bad_indices = (given[0] - 1, outside), (given[0] + 1, outside), (given[0] / 2, "fractions")
+    for bad, message in bad_indices:
+        with pytest.raises(ValueError, match=message):
             fit(bad, *given[1:])
